@@ -1,0 +1,134 @@
+package park
+
+import (
+	"errors"
+	"os"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+)
+
+// A File is a descriptor on the runtime's poller. Prefer an *os.File: a net.Conn
+// allocates an error each time a wait on it is interrupted.
+type File interface {
+	syscall.Conn
+	SetReadDeadline(t time.Time) error
+}
+
+// serveInterval is longer than the protocols' own, so that it never fires
+// beneath a protocol that keeps watch itself.
+const serveInterval = 12 * time.Millisecond
+
+// A Watcher implements an endpoint's Wait and Wake over one descriptor, whose
+// read lock and read deadline it takes for its own.
+//
+// The poller is edge-triggered and forgets edges that came before a wait began.
+// So a callback may return false only if the descriptor is drained, or if
+// whoever lifts the obstacle calls Retry.
+type Watcher struct {
+	file  File
+	raw   syscall.RawConn
+	ready func(fd uintptr) bool
+	serve func(fd uintptr) bool // wraps the callback given to Init
+
+	turn    sync.Mutex // held by whoever is parked on the descriptor
+	waiting atomic.Bool
+	woken   atomic.Bool
+	ended   bool // serve has said that it is done; guarded by turn
+	standby Standby
+}
+
+// Init prepares w. Wait calls ready before parking and at every edge, until it
+// returns true. Serve, if not nil, is called likewise in the background while
+// nobody waits or calls Touch, and returns true when it need never run again.
+// Serving starts after the first Touch. The two never run at once.
+func (w *Watcher) Init(file File, ready, serve func(fd uintptr) bool) error {
+	raw, err := file.SyscallConn()
+	if err != nil {
+		return err
+	}
+	w.file, w.raw, w.ready = file, raw, ready
+	w.serve = func(fd uintptr) bool {
+		if w.standby.Touched() {
+			return true
+		}
+		w.ended = serve(fd)
+		return w.ended
+	}
+	w.standby.Init(serveInterval, w.standIn)
+	if serve == nil {
+		w.standby.Stop()
+	}
+	return nil
+}
+
+// Touch notes that a caller is polling, which puts off serving.
+func (w *Watcher) Touch() { w.standby.Touch() }
+
+// Wait parks until ready returns true, Wake is called or the file is closed.
+func (w *Watcher) Wait() {
+	w.waiting.Store(true)
+	if !w.turn.TryLock() {
+		w.interrupt()
+		w.turn.Lock()
+	}
+	for !w.woken.Swap(false) {
+		if !w.interrupted(w.raw.Read(w.ready)) {
+			break
+		}
+	}
+	w.waiting.Store(false)
+	w.turn.Unlock()
+	w.standby.Touch()
+}
+
+// Wake makes the current Wait return, or else the next one.
+func (w *Watcher) Wake() {
+	if !w.woken.Swap(true) && w.waiting.Load() {
+		w.interrupt()
+	}
+}
+
+// Nudge is for a caller that has just made ready true without an edge, under a
+// lock that ready takes. Unlike Wake it leaves a later Wait alone.
+func (w *Watcher) Nudge() {
+	if w.waiting.Load() {
+		w.Wake()
+	}
+}
+
+// Retry makes a parked callback look again, for a caller that has just lifted an
+// obstacle to it.
+func (w *Watcher) Retry() { w.interrupt() }
+
+// Stop ends serving. Closing the file then ends the calls in progress.
+func (w *Watcher) Stop() { w.standby.Stop() }
+
+func (w *Watcher) standIn() {
+	if !w.turn.TryLock() {
+		return // the holder calls Touch when it leaves
+	}
+	var err error
+	for !w.ended && !w.waiting.Load() {
+		if err = w.raw.Read(w.serve); !w.interrupted(err) {
+			break
+		}
+		err = nil
+	}
+	if w.ended || err != nil {
+		w.standby.Stop()
+	}
+	w.turn.Unlock()
+	w.standby.Touch()
+}
+
+// interrupt throws whoever is parked off the descriptor. The reason must be
+// stored first, because a sleeper clears the deadline before it looks.
+func (w *Watcher) interrupt() {
+	_ = w.file.SetReadDeadline(time.Unix(1, 0)) // fails only on a closed file, where nobody sleeps
+}
+
+func (w *Watcher) interrupted(err error) bool {
+	return err != nil && errors.Is(err, os.ErrDeadlineExceeded) && w.file.SetReadDeadline(time.Time{}) == nil
+}

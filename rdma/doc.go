@@ -1,0 +1,44 @@
+// Package rdma is the seam between RDMA protocols and the providers that carry
+// them. It is shaped like verbs and the RDMA connection manager. A protocol
+// written against it runs over shared memory (package shm), RDMA devices
+// (package verbs) and plain TCP (package iwarp); package auto picks among them.
+//
+// Programs that only want a fast net.Conn should use package weft instead.
+//
+// # Connecting
+//
+// The dialling side calls [Provider.Resolve], registers memory, posts receives
+// and calls [Outgoing.Connect]. The listening side takes a [Request] from a
+// [Listener], reads its private data, and either rejects it or opens an
+// endpoint, posts receives and accepts.
+//
+// # Moving data
+//
+// [Endpoint.Post] starts a batch of [Work], [Endpoint.Poll] collects
+// [Completion] values, and [Endpoint.Wait] parks until there may be more.
+// [Await] joins the last two. Every provider keeps these rules:
+//
+//   - Work runs, and completes, in the order it was posted. Receives complete
+//     in the order they were posted. The two orders are independent: a reply
+//     may be seen before the completion of the Send that asked for it.
+//   - When a receive completes, every Write that the peer posted before that
+//     message has been placed. A Read sees the Writes posted before it, and may
+//     or may not see those posted after it.
+//   - A Write of up to [AtomicWriteSize] bytes whose address and length are
+//     multiples of 4 is placed in whole 32-bit words, the last word last.
+//   - The completion of a Send or Write says that its buffers are free, not that
+//     the peer has the bytes. Only a reply or a Read proves arrival.
+//   - Writes and Reads are served while the target's application is elsewhere.
+//   - The address and key of an empty Write or Read are not checked.
+//   - There is no flow control. A message that finds no receive posted may end
+//     the connection; see [Caps.WaitsForReceive].
+//
+// # Ending
+//
+// Work does not fail by itself: the connection does. Poll first hands out every
+// completion that succeeded and then returns one lasting error, which is io.EOF
+// if the peer disconnected between messages. Work still outstanding at that
+// point will never complete, and its buffers are free. A peer that was killed
+// can look like one that disconnected, so a protocol that must tell the two
+// apart needs a goodbye message of its own.
+package rdma

@@ -1,0 +1,55 @@
+package rdma
+
+// Access says what the peer may do with a region. This side's own work may
+// always read and write it.
+type Access uint8
+
+// The rights that a region can grant.
+const (
+	AccessRemoteRead Access = 1 << iota
+	AccessRemoteWrite
+
+	// AccessRemoteInvalidate lets the peer end its own access with
+	// OpSendInvalidate. It needs Caps.Invalidate and a connected endpoint.
+	AccessRemoteInvalidate
+)
+
+// A Region is registered memory. It is a plain value, to be handed back to
+// [Endpoint.Deregister] as it came.
+type Region struct {
+	Data     []byte
+	LocalKey uint32 // names the region in this side's work
+	Remote   Remote // names Data[0] in the peer's work
+}
+
+// Slice returns the buffer for r.Data[from:to].
+func (r Region) Slice(from, to int) Buffer {
+	return Buffer{Data: r.Data[from:to], Key: r.LocalKey}
+}
+
+// A Buffer is local memory named in work. An empty or inline one needs no key.
+type Buffer struct {
+	Data []byte
+	Key  uint32 // the LocalKey of a region that holds Data
+}
+
+// Remote names a place in registered memory, as the side that does not own it
+// sees it. Protocols send these to each other.
+type Remote struct {
+	Addr uint64
+	Key  uint32
+}
+
+// Add returns the place n bytes further on.
+func (r Remote) Add(n int) Remote {
+	return Remote{Addr: r.Addr + uint64(n), Key: r.Key}
+}
+
+// A Viewer is an [Endpoint] that has some of its peer's memory mapped.
+type Viewer interface {
+	// View returns the n bytes of the peer's memory at r, or nil if they cannot
+	// be written directly. Filling the view and then posting an inline Write of
+	// it to r moves the bytes with no further copy. The protocol must know that
+	// the peer keeps r registered meanwhile. The view dies with the endpoint.
+	View(r Remote, n int) []byte
+}
