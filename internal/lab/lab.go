@@ -1,0 +1,52 @@
+// Package lab tells tests about the RDMA devices of the guest that lab/run starts.
+package lab
+
+import (
+	"net/netip"
+	"os"
+	"testing"
+)
+
+// A Device is one of the lab's software RDMA devices.
+type Device struct {
+	Name  string     // such as "rxe0"
+	IP    netip.Addr // IPv4
+	IP6   netip.Addr
+	IWARP bool // Soft-iWARP; otherwise Soft-RoCE
+}
+
+// Inside reports whether this process runs in the lab.
+func Inside() bool { return os.Getenv("WEFT_LAB") == "1" }
+
+// Devices returns the Soft-RoCE device and then the Soft-iWARP device. Outside
+// the lab it skips the test. Inside, a missing device fails it.
+func Devices(t testing.TB) []Device {
+	t.Helper()
+	if !Inside() {
+		t.Skip(`needs RDMA devices: run it with go test -exec "$PWD/lab/run"`)
+	}
+	return []Device{device(t, "rxe0", "RXE", false), device(t, "siw0", "SIW", true)}
+}
+
+// Each runs test as a subtest for each of the Devices.
+func Each(t *testing.T, test func(t *testing.T, d Device)) {
+	t.Helper()
+	for _, d := range Devices(t) {
+		t.Run(d.Name, func(t *testing.T) { test(t, d) })
+	}
+}
+
+func device(t testing.TB, name, variable string, iwarp bool) Device {
+	t.Helper()
+	if _, err := os.Stat("/sys/class/infiniband/" + name); err != nil {
+		t.Fatalf("the lab lacks a device: %v", err)
+	}
+	address := func(variable string) netip.Addr {
+		ip, err := netip.ParseAddr(os.Getenv(variable))
+		if err != nil {
+			t.Fatalf("the lab's $%s: %v", variable, err)
+		}
+		return ip
+	}
+	return Device{Name: name, IP: address(variable), IP6: address(variable + "6"), IWARP: iwarp}
+}
