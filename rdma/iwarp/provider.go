@@ -1,29 +1,116 @@
-// Package iwarp is the iWARP provider: RDMA over an ordinary TCP connection.
+// Package iwarp is the iWARP provider: RDMA over an ordinary TCP connection. It
+// needs no device and no privilege, works on every operating system, and speaks
+// the standard wire (RFC 5040, 5041, 5044 and 6581), as Linux's siw does.
+//
+// It runs on the kernel's TCP, so it is there for reach rather than for speed.
+// The port of an address is a real TCP port. Nothing is encrypted.
 package iwarp
 
 import (
-	"context"
+	"errors"
+	"net"
+	"time"
 
 	"github.com/weft/weft/internal/check"
+	"github.com/weft/weft/internal/iwarpwire"
 	"github.com/weft/weft/rdma"
 )
 
-// Provider implements rdma.Provider. The zero value works.
+// Provider implements [rdma.Provider]. The zero value works.
 type Provider struct {
-	CRC       bool
-	MaxFPDU   int
+	// CRC asks for a CRC32C on every frame, on top of TCP's checksum. It is used
+	// in both directions if either side asks, and costs each side a copy.
+	CRC bool
+
+	// MaxFPDU is the size of the largest frame to send, headers included, for
+	// peers that want each frame inside one TCP segment. It must be at least 128.
+	// The default, and the most that is used, is 64772.
+	MaxFPDU int
+
+	// Revision1 makes this side know only MPA revision 1, which does not carry
+	// the numbers of Reads. It is rarely needed: dialling falls back to
+	// revision 1 by itself, and listeners take both.
 	Revision1 bool
+
+	portable bool // use the portable socket layer even on Linux
 }
+
+var _ rdma.Provider = Provider{}
+
+const (
+	name = "iwarp"
+
+	minFPDU      = 128
+	defaultQueue = 256
+	maxQueue     = 1 << 16
+	maxGather    = 32
+	maxTransfer  = 1 << 30
+	maxInline    = 1 << 20
+	readDepth    = 128 // siw's limit too
+	privateData  = 251 // the most that siw passes on whole
+	stride       = 256 << 10
+	window       = 4 << 20
+
+	// dialTimeout bounds TCP's own handshake.
+	dialTimeout = 15 * time.Second
+
+	// receivePause is how long a Send may wait for a receive to be posted.
+	receivePause = time.Second
+
+	// linger bounds the wait for the peer to close after we have. Closing a
+	// socket sooner can draw a reset that destroys what we sent last.
+	linger = time.Second
+)
 
 // Name returns "iwarp".
-func (Provider) Name() string { return "iwarp" }
+func (Provider) Name() string { return name }
 
-// Resolve implements rdma.Provider.
-func (Provider) Resolve(context.Context, rdma.Route, rdma.Config) (rdma.Outgoing, error) {
-	return nil, check.Unavailable("iwarp: not yet implemented")
+// check reports whether p is well formed and can use the addresses.
+func (p Provider) check(addrs ...rdma.Addr) error {
+	for _, addr := range addrs {
+		if addr.Path != "" || addr.Native {
+			return check.Unavailable("iwarp needs an IP address and port, not %v", addr)
+		}
+	}
+	if p.MaxFPDU != 0 && p.MaxFPDU < minFPDU {
+		return check.Invalid("MaxFPDU is %d, but must be at least %d", p.MaxFPDU, minFPDU)
+	}
+	return nil
 }
 
-// Listen implements rdma.Provider.
-func (Provider) Listen(context.Context, rdma.Addr, rdma.ListenOptions) (rdma.Listener, error) {
-	return nil, check.Unavailable("iwarp: not yet implemented")
+func (p Provider) frameSize() int {
+	return check.Size(p.MaxFPDU, iwarpwire.MaxSentFrame, iwarpwire.MaxSentFrame)
+}
+
+func grant(cfg rdma.Config) rdma.Caps {
+	caps := rdma.Caps{
+		SendQueue:      check.Size(cfg.SendQueue, defaultQueue, maxQueue),
+		ReceiveQueue:   check.Size(cfg.ReceiveQueue, defaultQueue, maxQueue),
+		Gather:         maxGather,
+		MaxTransfer:    maxTransfer,
+		ReadDepth:      readDepth,
+		PrivateData:    privateData,
+		Inline:         maxInline,
+		Stride:         stride,
+		Window:         window,
+		Invalidate:     true,
+		SendInvalidate: true,
+	}
+	if cfg.Inline < 0 {
+		caps.Inline = 0
+	}
+	return caps
+}
+
+func addrOf(addr net.Addr) rdma.Addr {
+	tcp, _ := addr.(*net.TCPAddr)
+	return rdma.AddrFrom(tcp.AddrPort())
+}
+
+// bare strips package net's account of the operation, which callers give themselves.
+func bare(err error) error {
+	if op, ok := errors.AsType[*net.OpError](err); ok {
+		err = op.Err
+	}
+	return withErrno(err)
 }

@@ -1,0 +1,232 @@
+package iwarp
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"runtime"
+	"syscall"
+	"time"
+
+	"github.com/weft/weft/internal/check"
+	"github.com/weft/weft/internal/regions"
+)
+
+// ending is how far a connection has come in ending. The endpoint's lock guards it.
+//
+// Once err is set the sender drops its work, finishes the frame it is in, adds
+// the Terminate if there is one, and sends a FIN. The receiver discards its input
+// up to the peer's FIN. The socket is released after Close, when both are done.
+type ending struct {
+	err       error  // what Poll ends with
+	terminate []byte // the payload of the Terminate to send
+	writeErr  error  // ends the connection only when all input has been delivered
+
+	shuttingDown bool
+	delivered    bool // Shutdown has succeeded
+	closed       bool
+
+	inputDone, outputDone bool
+	lingering             *time.Timer
+}
+
+var (
+	errTruncated  = check.Lost(fmt.Errorf("the peer closed the connection inside a message: %w", io.ErrUnexpectedEOF))
+	errPeerLeft   = check.Lost(fmt.Errorf("the peer has disconnected: %w", syscall.EPIPE))
+	errUnfinished = check.Lost(errors.New("the connection ended before the posted work was finished"))
+)
+
+// end ends the connection, unless it has ended already. The caller must then
+// attend to the sender.
+func (e *endpoint) end(err error, terminate []byte) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.endLocked(err, terminate)
+}
+
+func (e *endpoint) endLocked(err error, terminate []byte) {
+	if e.err != nil {
+		return
+	}
+	// A peer answers our FIN wherever in its own sending it happens to be.
+	if e.shuttingDown && (errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF)) {
+		err = net.ErrClosed
+	}
+	e.err, e.terminate = err, terminate
+	e.ended.Store(true)
+	if !e.connected.Load() {
+		e.early.Broadcast()
+		return
+	}
+	if e.opening != nil {
+		e.opening.Stop()
+	}
+	e.tx.due.Store(true)
+	e.watcher.Wake()
+}
+
+// endInput notes that the socket has nothing more to give.
+func (e *endpoint) endInput(err error) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	// A socket reports its error once. If a write got it, the read sees a clean
+	// end. EPIPE, though, means that the reset came after a FIN.
+	if errors.Is(err, io.EOF) && e.writeErr != nil && !errors.Is(e.writeErr, syscall.EPIPE) {
+		err = e.writeErr
+	}
+	e.endLocked(err, nil)
+	e.inputDone = true
+	e.stopLingering()
+}
+
+// endOutput notes that the socket will be given nothing more.
+func (e *endpoint) endOutput(err error) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if err != nil {
+		e.writeErr = check.Lost(err)
+		if errors.Is(e.err, io.EOF) && !errors.Is(err, syscall.EPIPE) {
+			e.err = e.writeErr // the race that endInput describes; conclude waits for this
+		}
+	}
+	e.outputDone = true
+	e.stopLingering()
+}
+
+// stopLingering leaves the release to the timer's goroutine, because closing a
+// socket waits for the callbacks that get here.
+func (e *endpoint) stopLingering() {
+	if e.inputDone && e.outputDone && e.lingering != nil && e.lingering.Stop() {
+		e.lingering.Reset(0)
+	}
+}
+
+// refusal returns why no more work can be posted, if that is so. It needs e.mu.
+func (e *endpoint) refusal() error {
+	switch {
+	case e.closed:
+		return net.ErrClosed
+	case e.err == io.EOF: //nolint:errorlint // it is stored bare, and this is the data path
+		return errPeerLeft
+	case e.err != nil:
+		return e.err
+	case e.shuttingDown:
+		return net.ErrClosed
+	}
+	return e.writeErr
+}
+
+// The kernel has no event for "everything is acknowledged", so Shutdown has to
+// ask: eagerly at first, then with pauses that grow up to a limit.
+const (
+	shutdownSpin  = 200 * time.Microsecond
+	shutdownPause = 8 * time.Millisecond
+)
+
+func (e *endpoint) Shutdown(ctx context.Context) error {
+	if err := e.beginShutdown(); err != nil {
+		return err
+	}
+	e.tx.kick()
+	e.watcher.Retry() // a Send that waits for a receive now waits no longer
+	err := e.awaitDelivery(ctx)
+	e.mu.Lock()
+	e.delivered = e.delivered || err == nil
+	e.endLocked(net.ErrClosed, nil)
+	e.mu.Unlock()
+	e.tx.settle()
+	return err
+}
+
+func (e *endpoint) beginShutdown() error {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	switch {
+	case e.closed:
+		return net.ErrClosed
+	case !e.connected.Load():
+		return errNotConnected
+	}
+	e.shuttingDown = true
+	return nil
+}
+
+func (e *endpoint) awaitDelivery(ctx context.Context) error {
+	for start := time.Now(); ; {
+		result := e.receive(untilNews)
+		if done, err := e.shutdownResult(); done {
+			return err
+		}
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		if waited := time.Since(start); waited < shutdownSpin || result != drained {
+			runtime.Gosched()
+		} else {
+			time.Sleep(min(waited/2, shutdownPause))
+		}
+	}
+}
+
+func (e *endpoint) shutdownResult() (done bool, err error) {
+	acknowledged := e.tx.acknowledged()
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	switch {
+	case e.closed:
+		return true, net.ErrClosed
+	case e.delivered:
+		return true, nil
+	case e.err == nil:
+		return acknowledged && e.writeErr == nil, nil
+	case !errors.Is(e.err, io.EOF) && !errors.Is(e.err, net.ErrClosed):
+		return true, e.err
+	case !e.ledger.allFinished():
+		return true, errUnfinished
+	}
+	return acknowledged || e.inputDone, nil
+}
+
+func (e *endpoint) Close() error {
+	e.mu.Lock()
+	if e.closed {
+		e.mu.Unlock()
+		return nil
+	}
+	e.closed = true
+	e.endLocked(net.ErrClosed, nil)
+	e.regions = regions.Table{}
+	abort := e.abort
+	e.mu.Unlock()
+	if abort != nil {
+		abort()
+	}
+	e.rx.forget()
+	if !e.connected.Load() {
+		return nil
+	}
+	e.tx.settle()
+	e.receive(untilNews) // the peer's FIN may be here already
+
+	e.mu.Lock()
+	e.ledger = ledger{}
+	done := e.outputDone && (e.inputDone || e.delivered)
+	if !done {
+		e.lingering = time.AfterFunc(linger, e.release)
+	}
+	e.mu.Unlock()
+	if done {
+		e.release()
+	}
+	return nil
+}
+
+// release closes the socket, once both halves have promised to leave it alone.
+func (e *endpoint) release() {
+	e.watcher.Stop()
+	e.rx.detach()
+	e.tx.detach()
+	_ = e.socket.Close() // nobody is left to tell
+}

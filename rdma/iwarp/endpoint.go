@@ -1,0 +1,254 @@
+package iwarp
+
+import (
+	"context"
+	"math/bits"
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/weft/weft/internal/check"
+	"github.com/weft/weft/internal/park"
+	"github.com/weft/weft/internal/regions"
+	"github.com/weft/weft/internal/ring"
+	"github.com/weft/weft/rdma"
+)
+
+// An endpoint has three locks. The receiver's is held while reading the socket
+// and the sender's while writing it, and nobody holds both. The endpoint's own
+// comes last, guards what the two share, and is never held across socket I/O.
+//
+// Callers do the work: Post writes, and Poll and Wait read. The watcher reads in
+// the background when they stay away, and a goroutine writes while the socket is full.
+type endpoint struct {
+	provider    Provider
+	caps        rdma.Caps
+	peerTimeout time.Duration
+
+	// These are set before connected is, and then never change.
+	socket    socket
+	terms     terms
+	watcher   park.Watcher
+	connected atomic.Bool
+
+	rx receiver
+	tx sender
+
+	ended atomic.Bool // err is set
+	heard atomic.Bool // a frame has come from the peer
+
+	mu            sync.Mutex
+	local, remote rdma.Addr
+	regions       regions.Table
+	ledger        ledger
+	replies       ring.Queue[reply] // for the sender to pick up
+	serving       int               // the peer's Reads that are not fully answered
+	hold          bool              // see terms.hold
+	ending
+
+	abort   context.CancelFunc // stops the handshake; nil until that starts
+	opening *time.Timer        // lifts the hold, or prods the peer
+	early   sync.Cond          // stands in for the watcher until connected
+	woken   bool               // likewise
+}
+
+const (
+	// holdLimit is how long a responder waits for the first frame of an initiator
+	// that promised none. By then it has surely read the Reply, which siw must do
+	// before anything else arrives.
+	holdLimit = 500 * time.Millisecond
+
+	// Siw starts to watch its socket only after sending the Reply, and overlooks
+	// a frame that comes in between until another follows. So an initiator that
+	// hears nothing sends empty Writes, at pauses that grow between these two.
+	firstProd = 10 * time.Millisecond
+	lastProd  = 3 * time.Second
+)
+
+func newEndpoint(p Provider, cfg rdma.Config, local, remote rdma.Addr) *endpoint {
+	e := &endpoint{provider: p, caps: grant(cfg), peerTimeout: cfg.PeerTimeout, local: local, remote: remote}
+	e.early.L = &e.mu
+	e.rx.endpoint, e.tx.endpoint = e, e
+	return e
+}
+
+func (e *endpoint) Caps() rdma.Caps { return e.caps }
+
+func (e *endpoint) LocalAddr() rdma.Addr {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return e.local
+}
+
+func (e *endpoint) RemoteAddr() rdma.Addr {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return e.remote
+}
+
+// connect runs either side's handshake, which Close can cut short, and starts the
+// data path. A handshake that fails disposes of its own socket.
+func (e *endpoint) connect(ctx context.Context, handshake func(context.Context) (*net.TCPConn, terms, error)) error {
+	ctx, abort := context.WithCancel(ctx)
+	defer abort()
+	if err := e.beginHandshake(abort); err != nil {
+		return err
+	}
+	conn, t, err := handshake(ctx)
+	if err == nil {
+		err = e.adopt(conn, t)
+	}
+	if err == nil {
+		return nil
+	}
+	e.end(err, nil)
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return e.err
+}
+
+func (e *endpoint) beginHandshake(abort context.CancelFunc) error {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	switch {
+	case e.closed:
+		return net.ErrClosed
+	case e.abort != nil:
+		return check.Invalid("an endpoint connects only once")
+	}
+	e.abort = abort
+	return nil
+}
+
+func (e *endpoint) adopt(conn *net.TCPConn, t terms) error {
+	e.mu.Lock()
+	e.local, e.remote = addrOf(conn.LocalAddr()), addrOf(conn.RemoteAddr())
+	e.mu.Unlock()
+	s, err := newSocket(conn, e.peerTimeout, e.provider.portable)
+	if err != nil {
+		return err
+	}
+	if err = e.start(s, t); err != nil {
+		_ = s.Close()
+	}
+	return err
+}
+
+// start begins the data path on s.
+func (e *endpoint) start(s socket, t terms) error {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.err != nil {
+		return e.err
+	}
+	if err := e.watcher.Init(s, e.ready, e.serve); err != nil {
+		return err
+	}
+	if err := e.tx.init(s); err != nil {
+		return err
+	}
+	e.socket, e.terms, e.hold = s, t, t.hold
+	e.rx.init(t.rtr)
+	switch {
+	case t.hold:
+		e.opening = time.AfterFunc(holdLimit, e.liftHold)
+	case t.prod:
+		e.prodAfter(firstProd)
+	}
+	if e.woken {
+		e.watcher.Wake()
+	}
+	e.connected.Store(true)
+	e.early.Broadcast()
+	e.watcher.Touch()
+	return nil
+}
+
+// hear notes the peer's first frame.
+func (e *endpoint) hear() {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.heard.Store(true)
+	if e.opening != nil {
+		e.opening.Stop()
+	}
+	if e.hold {
+		e.hold = false
+		e.tx.due.Store(true)
+	}
+}
+
+func (e *endpoint) liftHold() {
+	e.mu.Lock()
+	e.hold = false
+	e.mu.Unlock()
+	e.tx.kick()
+}
+
+// prodAfter needs e.mu.
+func (e *endpoint) prodAfter(pause time.Duration) {
+	e.opening = time.AfterFunc(pause, func() {
+		e.receive(untilShort)
+		e.mu.Lock()
+		if e.err == nil && !e.heard.Load() {
+			e.replies.Push(reply{header: emptyWrite})
+			if 4*pause < lastProd {
+				e.prodAfter(4 * pause)
+			}
+		}
+		e.mu.Unlock()
+		e.tx.kick()
+	})
+}
+
+// readLimit returns how many unanswered Reads prove that the peer ignores our
+// IRD. Siw rounds its ORD up to a power of two, and a peer can ask again before
+// the sender has noted that its answers went out, which doubles the count.
+func (e *endpoint) readLimit() int {
+	if e.terms.readsIn == 0 {
+		return 0
+	}
+	return 2 << bits.Len(uint(e.terms.readsIn-1))
+}
+
+func (e *endpoint) Alloc(size int, access rdma.Access) (rdma.Region, error) {
+	buf, err := regions.Make(size)
+	if err != nil {
+		return rdma.Region{}, err
+	}
+	return e.Register(buf, access)
+}
+
+func (e *endpoint) Register(buf []byte, access rdma.Access) (rdma.Region, error) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	switch {
+	case e.closed:
+		return rdma.Region{}, net.ErrClosed
+	case access&rdma.AccessRemoteInvalidate != 0 && !e.connected.Load():
+		return rdma.Region{}, check.Invalid("AccessRemoteInvalidate needs a connected endpoint")
+	}
+	return e.regions.Add(buf, access)
+}
+
+// Deregister cuts off a Write or Read of the peer's that is half done, which ends
+// the connection: waiting for it would leave the caller at the peer's mercy.
+func (e *endpoint) Deregister(r rdma.Region) error {
+	e.mu.Lock()
+	err := net.ErrClosed
+	if !e.closed {
+		err = e.regions.Remove(r.LocalKey)
+	}
+	serving := e.serving > 0
+	e.mu.Unlock()
+	if err != nil || !e.connected.Load() {
+		return err
+	}
+	e.rx.revoke(r.LocalKey)
+	if serving {
+		e.tx.revoke(r.LocalKey)
+	}
+	e.tx.attend()
+	return nil
+}

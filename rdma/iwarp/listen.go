@@ -1,0 +1,78 @@
+package iwarp
+
+import (
+	"context"
+	"errors"
+	"net"
+	"syscall"
+
+	"github.com/weft/weft/internal/iwarpwire"
+	"github.com/weft/weft/internal/lobby"
+	"github.com/weft/weft/rdma"
+)
+
+// Listen implements [rdma.Provider]. The listener is a TCP socket, and so cannot
+// share its port with a PortHolder. It implements syscall.Conn, to be the
+// PortHolder of other providers.
+func (p Provider) Listen(ctx context.Context, addr rdma.Addr, opt rdma.ListenOptions) (rdma.Listener, error) {
+	if err := p.check(addr); err != nil {
+		return nil, err
+	}
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+	network := "tcp"
+	if addr.IP.Is4() {
+		network = "tcp4"
+	} else if opt.IPv6Only {
+		network = "tcp6"
+	}
+	var config net.ListenConfig
+	config.SetMultipathTCP(false)
+	if opt.NoReuseAddr {
+		config.Control = func(_, _ string, c syscall.RawConn) error { return setReuseAddr(c, false) }
+	}
+	ln, err := config.Listen(ctx, network, addr.String())
+	if err != nil {
+		return nil, bare(err)
+	}
+	tcp, _ := ln.(*net.TCPListener)
+	addr.Port = addrOf(tcp.Addr()).Port
+	return &listener{tcp: tcp, addr: addr, lobby: lobby.Open(opt.Backlog, tcp.AcceptTCP, p.greet)}, nil
+}
+
+type listener struct {
+	tcp   *net.TCPListener
+	addr  rdma.Addr
+	lobby *lobby.Lobby[*net.TCPConn]
+}
+
+func (l *listener) Next(ctx context.Context) (rdma.Request, error) { return l.lobby.Next(ctx) }
+func (l *listener) Addr() rdma.Addr                                { return l.addr }
+func (l *listener) SyscallConn() (syscall.RawConn, error)          { return l.tcp.SyscallConn() }
+
+func (l *listener) Close() error {
+	err := l.tcp.Close()
+	l.lobby.Close()
+	if errors.Is(err, net.ErrClosed) {
+		return nil
+	}
+	return bare(err)
+}
+
+// greet reads the Request of a new connection.
+func (p Provider) greet(conn *net.TCPConn) (rdma.Request, error) {
+	startup, _, err := readStartup(conn, iwarpwire.Request)
+	if err != nil {
+		return nil, err
+	}
+	r := &request{provider: p, conn: conn, startup: startup}
+	switch {
+	case p.Revision1 && startup.Revision != 1:
+		return nil, errors.New("the peer wants a later revision of MPA")
+	case startup.Markers:
+		_ = r.writeRejection(nil) // the lobby closes the socket either way
+		return nil, errors.New("the peer wants MPA markers")
+	}
+	return r, nil
+}

@@ -1,0 +1,6 @@
+//go:build !race
+
+package iwarp
+
+func raceRelease() {}
+func raceAcquire() {}

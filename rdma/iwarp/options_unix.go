@@ -1,0 +1,36 @@
+//go:build unix
+
+package iwarp
+
+import (
+	"os"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+func setOption(c syscall.RawConn, level, option, value int) error {
+	var result error
+	if err := c.Control(func(fd uintptr) { result = unix.SetsockoptInt(int(fd), level, option, value) }); err != nil {
+		return err
+	}
+	return os.NewSyscallError("setsockopt", result)
+}
+
+func setReuseAddr(c syscall.RawConn, on bool) error {
+	value := 0
+	if on {
+		value = 1
+	}
+	return setOption(c, unix.SOL_SOCKET, unix.SO_REUSEADDR, value)
+}
+
+func setTypeOfService(c syscall.RawConn, ipv6 bool, tos uint8) error {
+	if ipv6 {
+		return setOption(c, unix.IPPROTO_IPV6, unix.IPV6_TCLASS, int(tos))
+	}
+	return setOption(c, unix.IPPROTO_IP, unix.IP_TOS, int(tos))
+}
+
+// withErrno has nothing to add here.
+func withErrno(err error) error { return err }

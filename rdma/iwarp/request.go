@@ -1,0 +1,213 @@
+package iwarp
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"sync"
+	"sync/atomic"
+	"syscall"
+
+	"github.com/weft/weft/internal/check"
+	"github.com/weft/weft/internal/iwarpwire"
+	"github.com/weft/weft/internal/lobby"
+	"github.com/weft/weft/rdma"
+)
+
+// A request is a TCP connection whose MPA Request awaits our Reply.
+type request struct {
+	provider Provider
+	conn     *net.TCPConn
+	startup  iwarpwire.Startup
+	settled  atomic.Bool // whoever sets it owns conn
+
+	mu       sync.Mutex
+	endpoint *incoming
+}
+
+// incoming is the listening side's endpoint.
+type incoming struct {
+	*endpoint
+	request *request
+}
+
+var errSettled = check.Invalid("the request is already settled")
+
+func (r *request) Provider() string      { return name }
+func (r *request) LocalAddr() rdma.Addr  { return addrOf(r.conn.LocalAddr()) }
+func (r *request) RemoteAddr() rdma.Addr { return addrOf(r.conn.RemoteAddr()) }
+func (r *request) Params() rdma.Params   { return paramsOf(&r.startup) }
+
+func (r *request) Open(cfg rdma.Config) (rdma.Endpoint, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	switch {
+	case r.settled.Load():
+		return nil, errSettled
+	case r.endpoint != nil:
+		return nil, check.Invalid("the request is already open")
+	}
+	r.endpoint = &incoming{newEndpoint(r.provider, cfg, r.LocalAddr(), r.RemoteAddr()), r}
+	return r.endpoint, nil
+}
+
+func (r *request) opened() *incoming {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.endpoint
+}
+
+func (r *request) Accept(ctx context.Context, p rdma.Params) error {
+	if err := check.PrivateData(p.PrivateData, privateData); err != nil {
+		return err
+	}
+	e := r.opened()
+	if e == nil {
+		return check.Invalid("Accept needs Open first")
+	}
+	return e.connect(ctx, func(ctx context.Context) (*net.TCPConn, terms, error) {
+		if err := ctx.Err(); err != nil {
+			return nil, terms{}, err // unsettled, so that Close rejects it
+		}
+		if r.settled.Swap(true) {
+			return nil, terms{}, errSettled
+		}
+		reply, t := r.agree(p)
+		err := lobby.Interruptible(ctx, r.conn, func() (err error) {
+			if _, err = r.conn.Write(reply.Append(nil, iwarpwire.Reply)); err == nil && reply.PeerToPeer {
+				t.rtr, err = awaitRTR(r.conn, reply.RTR, t.crc)
+			}
+			return err
+		})
+		if err != nil {
+			_ = r.conn.CloseWrite() // it may be dead already
+			dismiss(r.conn)
+		}
+		if errors.Is(err, os.ErrDeadlineExceeded) {
+			err = fmt.Errorf("the peer did not finish the handshake in %v: %w", lobby.Timeout, syscall.ETIMEDOUT)
+		}
+		return r.conn, t, lostInHandshake(err)
+	})
+}
+
+// agree returns the Reply that accepts the request with p.
+func (r *request) agree(p rdma.Params) (iwarpwire.Startup, terms) {
+	asked, peer := &r.startup, r.Params()
+	reply := r.reply(p.PrivateData)
+	reply.IRD, reply.ORD = min(depth(p.ReadsIn), peer.ReadsOut), min(depth(p.ReadsOut), peer.ReadsIn)
+	t := terms{crc: reply.CRC, readsIn: reply.IRD, readsOut: reply.ORD, hold: !asked.PeerToPeer}
+	if !asked.Enhanced || asked.ORD == iwarpwire.Unnegotiated {
+		reply.IRD, t.readsIn = iwarpwire.Unnegotiated, readDepth // the peer cannot know our limit
+	}
+	if asked.IRD == iwarpwire.Unnegotiated {
+		reply.ORD = iwarpwire.Unnegotiated
+	}
+	if reply.PeerToPeer = asked.PeerToPeer; reply.PeerToPeer {
+		reply.RTR = asked.RTR
+		if asked.RTR == 0 || asked.RTR&iwarpwire.RTRWrite != 0 {
+			reply.RTR = iwarpwire.RTRWrite
+		}
+		if reply.RTR&iwarpwire.RTRRead != 0 && reply.IRD == 0 {
+			reply.IRD, t.readsIn = 1, 1
+		}
+	}
+	return reply, t
+}
+
+// reply starts a Reply. Even a rejection has the enhanced words if the Request
+// had, because siw strips them unseen.
+func (r *request) reply(data []byte) iwarpwire.Startup {
+	return iwarpwire.Startup{
+		Revision:    r.startup.Revision,
+		Enhanced:    r.startup.Enhanced,
+		CRC:         r.startup.CRC || r.provider.CRC,
+		PrivateData: data,
+	}
+}
+
+// awaitRTR reads the initiator's first frame, which must be an RTR of one of the
+// allowed kinds, and returns the kind.
+func awaitRTR(conn io.ReadWriter, allowed iwarpwire.RTR, crc bool) (iwarpwire.RTR, error) {
+	h, payload, err := readSmallFrame(conn, crc)
+	if err != nil {
+		return 0, err
+	}
+	// Only a Read needs an answer. The others get one so that a weft initiator
+	// knows that it need not prod us.
+	answer := emptyWrite
+	var kind iwarpwire.RTR
+	switch first := h.MSN == 1 && h.Offset == 0; {
+	case h.Op == iwarpwire.OpTerminate:
+		return 0, terminated(payload)
+	case h.Op == iwarpwire.OpWrite && h.Payload == 0:
+		kind = iwarpwire.RTRWrite
+	case h.Op == iwarpwire.OpSend && h.Payload == 0 && first:
+		kind = iwarpwire.RTRSend
+	case h.Op == iwarpwire.OpReadRequest && first:
+		if read := iwarpwire.ParseReadRequest([iwarpwire.ReadRequestSize]byte(payload)); read.Size == 0 {
+			kind, answer = iwarpwire.RTRRead, responseHeader(&read)
+			answer.Last = true
+		}
+	}
+	if kind&allowed == 0 || !h.Last {
+		return 0, refuse(conn, iwarpwire.NoRTR, crc)
+	}
+	// A failure is left to the data path, which first delivers what has arrived.
+	_, _ = conn.Write(iwarpwire.AppendFrame(nil, answer, nil, crc))
+	return kind, nil
+}
+
+// readSmallFrame reads one FPDU of at most minFPDU bytes, and nothing beyond it.
+func readSmallFrame(conn io.ReadWriter, crc bool) (h iwarpwire.Header, payload []byte, err error) {
+	frame := make([]byte, minFPDU)
+	head := iwarpwire.OpSend.HeaderSize() // no frame is shorter than the longer header
+	if _, err := io.ReadFull(conn, frame[:head]); err != nil {
+		return h, nil, err
+	}
+	if cause, bad := errors.AsType[iwarpwire.Cause](h.Parse(frame[:head])); bad {
+		return h, nil, refuse(conn, cause, crc)
+	}
+	if h.FrameSize() > len(frame) {
+		return h, nil, refuse(conn, iwarpwire.NoRTR, crc)
+	}
+	frame = frame[:h.FrameSize()]
+	if _, err := io.ReadFull(conn, frame[head:]); err != nil {
+		return h, nil, err
+	}
+	if crc && !iwarpwire.Intact(frame) {
+		return h, nil, refuse(conn, iwarpwire.BadCRC, crc)
+	}
+	return h, frame[h.Op.HeaderSize():][:h.Payload], nil
+}
+
+func (r *request) Reject(data []byte) error {
+	if err := check.PrivateData(data, privateData); err != nil {
+		return err
+	}
+	if r.settled.Swap(true) {
+		return errSettled
+	}
+	err := r.writeRejection(data)
+	dismiss(r.conn) // siw misses the private data if we close first
+	if e := r.opened(); e != nil {
+		_ = e.Close()
+	}
+	return lostInHandshake(err)
+}
+
+// writeRejection cannot block, as the socket's buffer is empty.
+func (r *request) writeRejection(data []byte) error {
+	reply := r.reply(data)
+	reply.Rejected = true
+	_, err := r.conn.Write(reply.Append(nil, iwarpwire.Reply))
+	return err
+}
+
+func (e *incoming) Close() error {
+	err := e.endpoint.Close()
+	_ = e.request.Reject(nil) // does nothing to a settled request
+	return err
+}

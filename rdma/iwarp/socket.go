@@ -1,0 +1,26 @@
+package iwarp
+
+import "github.com/weft/weft/internal/park"
+
+// A socket is a TCP connection that never blocks. Its RawConn's Read and Write
+// park until an edge, as the runtime's poller does. One read and one write may
+// run at once, and Close must not run beside either.
+type socket interface {
+	park.File
+
+	// read fills target and then tail, which is not empty. It returns 0 and no
+	// error if nothing has arrived, and io.EOF after the peer's FIN.
+	read(target, tail []byte) (int, error)
+
+	// write takes as much as there is room for, which may be nothing.
+	write(vectors [][]byte) (int, error)
+
+	// closeWrite sends a FIN after all that was written.
+	closeWrite()
+
+	// acknowledged reports, after closeWrite, whether the peer's host is known to
+	// have all that was written.
+	acknowledged() bool
+
+	Close() error
+}

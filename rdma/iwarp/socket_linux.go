@@ -1,0 +1,137 @@
+package iwarp
+
+import (
+	"io"
+	"math"
+	"net"
+	"os"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// A directSocket makes its own system calls. None of them blocks, so they skip
+// the scheduler's bookkeeping, and they skip the file's locks, of which a parked
+// waiter holds one.
+type directSocket struct {
+	*os.File
+	fd uintptr
+}
+
+// newSocket takes conn over, and closes it on failure.
+func newSocket(conn *net.TCPConn, peerTimeout time.Duration, portable bool) (socket, error) {
+	if err := setPeerTimeout(conn, peerTimeout); err != nil {
+		_ = conn.Close()
+		return nil, err
+	}
+	if portable {
+		return newPortableSocket(conn), nil
+	}
+	defer conn.Close() // the file is a duplicate
+	file, err := conn.File()
+	if err != nil {
+		return nil, bare(err)
+	}
+	s := &directSocket{File: file}
+	raw, err := file.SyscallConn()
+	if err == nil {
+		err = raw.Control(func(fd uintptr) { s.fd = fd })
+	}
+	if err != nil {
+		_ = file.Close()
+		return nil, err
+	}
+	return s, nil
+}
+
+func setPeerTimeout(conn *net.TCPConn, timeout time.Duration) error {
+	if timeout <= 0 {
+		return nil
+	}
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return err
+	}
+	return setOption(raw, unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(min(max(timeout.Milliseconds(), 1), math.MaxInt32)))
+}
+
+func (s *directSocket) read(target, tail []byte) (int, error) {
+	var n uintptr
+	var errno unix.Errno
+	if len(target) == 0 {
+		n, _, errno = unix.RawSyscall6(unix.SYS_RECVFROM, s.fd, uintptr(unsafe.Pointer(&tail[0])), uintptr(len(tail)), unix.MSG_DONTWAIT, 0, 0)
+	} else {
+		vectors := [...]unix.Iovec{vector(target), vector(tail)}
+		n, errno = s.transfer(unix.SYS_RECVMSG, vectors[:], unix.MSG_DONTWAIT)
+	}
+	switch {
+	case errno == unix.EAGAIN:
+		return 0, nil
+	case errno != 0:
+		return 0, os.NewSyscallError("read", errno)
+	}
+	raceAcquire()
+	if n == 0 {
+		return 0, io.EOF
+	}
+	return int(n), nil
+}
+
+const sendFlags = unix.MSG_DONTWAIT | unix.MSG_NOSIGNAL
+
+func (s *directSocket) write(vectors [][]byte) (int, error) {
+	raceRelease()
+	var n uintptr
+	var errno unix.Errno
+	if only := vectors[0]; len(vectors) == 1 {
+		n, _, errno = unix.RawSyscall6(unix.SYS_SENDTO, s.fd, uintptr(unsafe.Pointer(&only[0])), uintptr(len(only)), sendFlags, 0, 0)
+	} else {
+		n, errno = s.writeMany(vectors)
+	}
+	switch errno {
+	case 0:
+		return int(n), nil
+	case unix.EAGAIN:
+		return 0, nil
+	}
+	return 0, os.NewSyscallError("write", errno)
+}
+
+// writeMany is apart so that only its callers' stacks grow to hold the array.
+func (s *directSocket) writeMany(vectors [][]byte) (uintptr, unix.Errno) {
+	var array [maxVectors]unix.Iovec
+	for i, v := range vectors {
+		array[i] = vector(v)
+	}
+	return s.transfer(unix.SYS_SENDMSG, array[:len(vectors)], sendFlags)
+}
+
+func (s *directSocket) transfer(call uintptr, vectors []unix.Iovec, flags uintptr) (uintptr, unix.Errno) {
+	header := unix.Msghdr{Iov: &vectors[0]}
+	header.SetIovlen(len(vectors))
+	n, _, errno := unix.RawSyscall(call, s.fd, uintptr(unsafe.Pointer(&header)), flags)
+	return n, errno
+}
+
+func vector(b []byte) unix.Iovec {
+	v := unix.Iovec{Base: unsafe.SliceData(b)}
+	v.SetLen(len(b))
+	return v
+}
+
+func (s *directSocket) closeWrite() {
+	raceRelease()
+	_ = unix.Shutdown(int(s.fd), unix.SHUT_WR) // the reader learns of a dead socket
+}
+
+// acknowledged does not wait for the FIN's own acknowledgement, which counts as
+// one byte and is often delayed. The FIN must have left, though.
+func (s *directSocket) acknowledged() bool {
+	unacknowledged, err := unix.IoctlGetUint32(int(s.fd), unix.SIOCOUTQ)
+	if err != nil || unacknowledged > 1 {
+		return false
+	}
+	unsent, err := unix.IoctlGetUint32(int(s.fd), unix.SIOCOUTQNSD)
+	return err == nil && unsent == 0
+}

@@ -1,0 +1,13 @@
+//go:build !linux
+
+package iwarp
+
+import (
+	"net"
+	"time"
+)
+
+// newSocket takes conn over. Only Linux has a peer timeout.
+func newSocket(conn *net.TCPConn, _ time.Duration, _ bool) (socket, error) {
+	return newPortableSocket(conn), nil
+}
