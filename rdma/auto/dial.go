@@ -1,0 +1,129 @@
+package auto
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"time"
+
+	"github.com/weft/weft/rdma"
+)
+
+// attemptTimeout bounds an attempt while there is another to fall back on.
+const attemptTimeout = 3 * time.Second
+
+// A Dialer connects through the first provider that reaches the peer. The zero
+// value works.
+//
+// While there is a fallback, one provider gets at most 3 seconds, or half of
+// what the context has left, for one address. A provider that took over a second
+// to fail is not tried for that address again for a minute, by any Dialer of the
+// process, unless it is the last resort.
+type Dialer struct {
+	// Providers lists the providers in order of preference. The default is the
+	// result of [Providers].
+	Providers []rdma.Provider
+
+	// Resolver looks up host names. The default is net.DefaultResolver.
+	Resolver *net.Resolver
+
+	// Route is used for every attempt, with Remote filled in.
+	Route rdma.Route
+
+	// Config sizes the endpoint.
+	Config rdma.Config
+}
+
+// Dial resolves address and calls connect with one new endpoint after another
+// until it succeeds. Connect registers memory, posts receives and calls
+// Connect on the endpoint; if it fails, Dial closes the endpoint. A rejection
+// that carries private data is the listener's last word, and ends the search.
+func (d *Dialer) Dial(ctx context.Context, network, address string,
+	connect func(context.Context, rdma.Outgoing) error,
+) (rdma.Endpoint, Choice, error) {
+	providers, f, err := candidates(d.Providers, network)
+	if err != nil {
+		return nil, Choice{}, err
+	}
+	addrs, err := resolve(ctx, d.Resolver, f, address)
+	if err == nil {
+		addrs, err = targets(addrs, f, d.Route.Local)
+	}
+	if err != nil {
+		return nil, Choice{}, err
+	}
+
+	var skips []Skip
+	for i, p := range providers {
+		var reason error
+		for j, addr := range addrs {
+			lastResort := i == len(providers)-1 && j == len(addrs)-1
+			ep, err := d.attempt(ctx, p, addr, lastResort, connect)
+			switch {
+			case err == nil:
+				return ep, Choice{Provider: p.Name(), PassedOver: skips}, nil
+			case ctx.Err() != nil:
+				return nil, Choice{}, ctx.Err()
+			case isLastWord(err):
+				return nil, Choice{}, err
+			case reason == nil || inapplicable(reason) && !inapplicable(err):
+				reason = err
+			}
+		}
+		skips = append(skips, Skip{Provider: p.Name(), Err: reason})
+	}
+	return nil, Choice{}, newFailure(skips)
+}
+
+// isLastWord tells a protocol's own rejection from that of a listener which only
+// lacks the means, such as locked memory, to accept on this provider.
+func isLastWord(err error) bool {
+	var reject *rdma.RejectError
+	return errors.As(err, &reject) && reject.Reason == rdma.RejectConsumer &&
+		slices.ContainsFunc(reject.PrivateData, func(b byte) bool { return b != 0 })
+}
+
+func (d *Dialer) attempt(ctx context.Context, p rdma.Provider, addr rdma.Addr, lastResort bool,
+	connect func(context.Context, rdma.Outgoing) error,
+) (rdma.Endpoint, error) {
+	if lastResort {
+		return d.connect(ctx, p, addr, connect)
+	}
+	key := path{provider: p.Name(), from: d.Route.Local.IP, to: addr}
+	start := time.Now()
+	if err := deadEnds.recall(key, start); err != nil {
+		return nil, err
+	}
+	limit := attemptTimeout
+	if deadline, ok := ctx.Deadline(); ok {
+		limit = min(limit, deadline.Sub(start)/2)
+	}
+	bounded, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	ep, err := d.connect(bounded, p, addr, connect)
+	if errors.Is(err, context.DeadlineExceeded) {
+		err = fmt.Errorf("no answer within %v: %w", limit.Round(time.Millisecond), err)
+	}
+	if ctx.Err() == nil {
+		deadEnds.record(key, err, start, time.Now())
+	}
+	return ep, err
+}
+
+func (d *Dialer) connect(ctx context.Context, p rdma.Provider, addr rdma.Addr,
+	connect func(context.Context, rdma.Outgoing) error,
+) (rdma.Endpoint, error) {
+	route := d.Route
+	route.Remote = addr
+	ep, err := p.Resolve(ctx, route, d.Config)
+	if err != nil {
+		return nil, err
+	}
+	if err := connect(ctx, ep); err != nil {
+		ep.Close()
+		return nil, err
+	}
+	return ep, nil
+}

@@ -1,0 +1,171 @@
+package auto
+
+import (
+	"context"
+	"errors"
+	"net"
+	"net/netip"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"syscall"
+
+	"github.com/weft/weft/rdma"
+)
+
+// portAttempts bounds the search for a port that is free on every provider.
+const portAttempts = 16
+
+// ListenConfig holds the options for listening. The zero value works.
+type ListenConfig struct {
+	// Providers lists the providers, fastest first. The default is the result
+	// of [Providers].
+	Providers []rdma.Provider
+
+	// Options is passed to each provider.
+	Options rdma.ListenOptions
+}
+
+// A Listener takes requests from several providers on one port.
+type Listener struct {
+	addr      rdma.Addr
+	listeners []rdma.Listener
+	names     []string
+	skips     []Skip
+
+	requests chan rdma.Request
+	closed   context.Context
+	close    context.CancelCauseFunc
+	lost     atomic.Int32
+	running  sync.WaitGroup
+}
+
+var _ rdma.Listener = (*Listener)(nil)
+
+// Listen listens at address with every provider that network allows and that can
+// serve it. It fails if none can, or if the port is taken on any of them.
+func (c *ListenConfig) Listen(ctx context.Context, network, address string) (*Listener, error) {
+	providers, f, err := candidates(c.Providers, network)
+	if err != nil {
+		return nil, err
+	}
+	addrs, err := resolve(ctx, nil, f, address)
+	if err != nil {
+		return nil, err
+	}
+	// As in package net, a name with several addresses means its first IPv4 one.
+	addr := addrs[max(0, slices.IndexFunc(addrs, func(a rdma.Addr) bool { return a.IP.Is4() }))]
+	opt := c.Options
+	opt.IPv6Only = opt.IPv6Only || f == ipv6
+	if addr.Path == "" && !addr.IP.IsValid() {
+		if f == ipv4 {
+			addr.IP = netip.IPv4Unspecified()
+		} else if opt.IPv6Only {
+			addr.IP = netip.IPv6Unspecified()
+		}
+	}
+
+	for attempt := 1; ; attempt++ {
+		l, err := listenAll(ctx, providers, addr, opt)
+		if addr.Port != 0 || addr.Path != "" || !errors.Is(err, syscall.EADDRINUSE) || attempt == portAttempts {
+			return l, err
+		}
+	}
+}
+
+// listenAll starts with the slowest provider, which is the one that needs the
+// TCP port for itself and can then vouch for it.
+func listenAll(ctx context.Context, providers []rdma.Provider, addr rdma.Addr, opt rdma.ListenOptions) (*Listener, error) {
+	l := &Listener{addr: addr, requests: make(chan rdma.Request)}
+	l.closed, l.close = context.WithCancelCause(context.Background())
+	for _, p := range slices.Backward(providers) {
+		ln, err := p.Listen(ctx, addr, opt)
+		if inapplicable(err) || err != nil && len(l.listeners) > 0 && !errors.Is(err, syscall.EADDRINUSE) && ctx.Err() == nil {
+			l.skips = slices.Insert(l.skips, 0, Skip{Provider: p.Name(), Err: err})
+			continue
+		}
+		if err != nil {
+			l.Close()
+			return nil, err
+		}
+		if len(l.listeners) == 0 {
+			l.addr = ln.Addr()
+			addr.Port = l.addr.Port
+		}
+		if holder, ok := ln.(syscall.Conn); ok && opt.PortHolder == nil {
+			opt.PortHolder = holder
+		}
+		l.listeners = append(l.listeners, ln)
+		l.names = slices.Insert(l.names, 0, p.Name())
+	}
+	if len(l.listeners) == 0 {
+		l.Close()
+		return nil, newFailure(l.skips)
+	}
+	l.start()
+	return l, nil
+}
+
+// start forwards requests until Close, or until every provider's listener has failed.
+func (l *Listener) start() {
+	for _, ln := range l.listeners {
+		l.running.Go(func() { l.forward(ln) })
+	}
+}
+
+func (l *Listener) forward(ln rdma.Listener) {
+	for {
+		request, err := ln.Next(l.closed)
+		if err != nil {
+			l.lose(err)
+			return
+		}
+		select {
+		case l.requests <- request:
+		case <-l.closed.Done():
+			_ = request.Reject(nil) // the dialler may have left already
+			return
+		}
+	}
+}
+
+// lose notes that one provider's listener has failed. The last takes l with it.
+func (l *Listener) lose(err error) {
+	if int(l.lost.Add(1)) == len(l.listeners) {
+		l.close(err)
+	}
+}
+
+// Next implements [rdma.Listener].
+func (l *Listener) Next(ctx context.Context) (rdma.Request, error) {
+	if l.closed.Err() == nil {
+		select {
+		case request := <-l.requests:
+			return request, nil
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		case <-l.closed.Done():
+		}
+	}
+	return nil, context.Cause(l.closed)
+}
+
+// Addr implements [rdma.Listener].
+func (l *Listener) Addr() rdma.Addr { return l.addr }
+
+// Providers returns the names of the providers that listen, fastest first, and
+// why the others do not.
+func (l *Listener) Providers() (listening []string, skipped []Skip) {
+	return slices.Clone(l.names), slices.Clone(l.skips)
+}
+
+// Close implements [rdma.Listener].
+func (l *Listener) Close() error {
+	l.close(net.ErrClosed)
+	var errs []error
+	for _, ln := range slices.Backward(l.listeners) {
+		errs = append(errs, ln.Close())
+	}
+	l.running.Wait()
+	return errors.Join(errs...)
+}

@@ -1,0 +1,77 @@
+package shm
+
+import (
+	"os"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/weft/weft/internal/regions"
+)
+
+// An arena hands out this side's part of the segment. Its books are private.
+type arena struct {
+	memory []byte
+	blocks []block // in address order
+}
+
+type block struct {
+	offset, size int
+	users        int // regions that lie in it
+}
+
+// allocate returns zeroed memory with one user, or nil if there is no room.
+func (a *arena) allocate(size int) []byte {
+	if size <= 0 || size > len(a.memory) {
+		return nil
+	}
+	// Large blocks take whole pages, so that freeing them frees memory.
+	unit := 2 * cacheLine
+	if page := os.Getpagesize(); size >= page {
+		unit = page
+	}
+	roundUp := func(n int) int { return (n + unit - 1) &^ (unit - 1) }
+	b := block{size: roundUp(size), users: 1}
+	i := 0
+	for ; i < len(a.blocks) && b.offset+b.size > a.blocks[i].offset; i++ {
+		b.offset = roundUp(a.blocks[i].offset + a.blocks[i].size)
+	}
+	if b.offset+b.size > len(a.memory) {
+		return nil
+	}
+	a.blocks = slices.Insert(a.blocks, i, b)
+	return a.memory[b.offset:][:size:size]
+}
+
+// find returns the index of the block that holds buf, or -1, and buf's offset.
+func (a *arena) find(buf []byte) (index, offset int) {
+	offset, ok := regions.Within(a.memory, buf)
+	if !ok {
+		return -1, 0
+	}
+	i, found := slices.BinarySearchFunc(a.blocks, offset, func(b block, offset int) int { return b.offset - offset })
+	if !found {
+		i--
+	}
+	if i < 0 || offset+len(buf) > a.blocks[i].offset+a.blocks[i].size {
+		return -1, 0
+	}
+	return i, offset
+}
+
+// release takes one user from the block that holds buf, if any does.
+func (a *arena) release(buf []byte) {
+	i, _ := a.find(buf)
+	if i < 0 {
+		return
+	}
+	b := &a.blocks[i]
+	if b.users--; b.users > 0 {
+		return
+	}
+	memory := a.memory[b.offset:][:b.size]
+	if page := os.Getpagesize(); (b.offset|b.size)%page != 0 || unix.Madvise(memory, unix.MADV_REMOVE) != nil {
+		clear(memory)
+	}
+	a.blocks = slices.Delete(a.blocks, i, i+1)
+}

@@ -1,0 +1,191 @@
+package shm
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/weft/weft/internal/check"
+	"github.com/weft/weft/internal/lobby"
+	"github.com/weft/weft/rdma"
+)
+
+// firstUnprivilegedPort is the lowest source port that any user may claim.
+// Some servers take a lower one as proof that the client is root.
+const firstUnprivilegedPort = 1024
+
+// Resolve implements [rdma.Provider].
+func (p Provider) Resolve(ctx context.Context, route rdma.Route, cfg rdma.Config) (rdma.Outgoing, error) {
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+	holder, err := locate(route)
+	if err != nil {
+		return nil, err
+	}
+	path := route.Remote.Path
+	if path == "" {
+		path = holder.socketName()
+	}
+	conn, err := dialSocket(ctx, path)
+	if route.Remote.Path == "" && errors.Is(err, unix.ECONNREFUSED) {
+		err = check.Unavailable("the listener on that port does not offer shared memory")
+	}
+	if err != nil {
+		return nil, err
+	}
+	// Making the segment first lets the listener's greeting overlap with it.
+	s, fd, err := createSegment()
+	if err != nil {
+		conn.Close()
+		return nil, err
+	}
+	o := &outgoing{endpoint: newEndpoint(conn, s, dialler, cfg)}
+	o.segmentFile.Store(int64(fd))
+	o.remote = route.Remote
+	if err := lobby.Interruptible(ctx, conn, func() error { return p.vet(o, conn, route, holder) }); err != nil {
+		o.Close()
+		return nil, err
+	}
+	return o, nil
+}
+
+// locate checks that shared memory can serve route, and finds its port's holder.
+func locate(route rdma.Route) (portHolder, error) {
+	remote, local := route.Remote, route.Local
+	switch {
+	case len(route.PathRecords) > 0:
+		return portHolder{}, check.Unsupported("path records need InfiniBand")
+	case remote.Native:
+		return portHolder{}, check.Unavailable("a GID needs InfiniBand or RoCE")
+	case remote.Path != "":
+		if local != (rdma.Addr{}) {
+			return portHolder{}, check.Unsupported("a socket path takes no source address")
+		}
+		return portHolder{}, nil
+	case !isLocal(remote.IP):
+		return portHolder{}, check.Unavailable("%v is not an address of this host", remote.IP)
+	case local.IP.IsValid() && !local.IP.IsUnspecified() && (!isLocal(local.IP) || local.IP.Is4() != remote.IP.Is4()):
+		return portHolder{}, fmt.Errorf("source address %v: %w", local.IP, unix.EADDRNOTAVAIL)
+	case local.Port != 0 && local.Port < firstUnprivilegedPort && os.Geteuid() != 0:
+		return portHolder{}, fmt.Errorf("source port %d needs root: %w", local.Port, unix.EACCES)
+	}
+	return findHolder(remote.AddrPort())
+}
+
+func dialSocket(ctx context.Context, path string) (*net.UnixConn, error) {
+	// A full backlog fails at once, and there is no event to wait for.
+	giveUp := time.Now().Add(lobby.Timeout)
+	for pause := time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {
+		conn, err := net.DialUnix(network, nil, &net.UnixAddr{Name: path, Net: network})
+		var errno unix.Errno
+		switch {
+		case !errors.As(err, &errno):
+			return conn, err
+		case errno == unix.ENOENT:
+			return nil, fmt.Errorf("there is no socket at that path: %w", unix.ECONNREFUSED)
+		case errno == unix.EPROTOTYPE:
+			return nil, check.Violation("the server at that path is not weft")
+		case errno != unix.EAGAIN:
+			return nil, os.NewSyscallError("connect", errno)
+		case time.Now().After(giveUp):
+			return nil, fmt.Errorf("the listener's backlog stays full: %w", os.ErrDeadlineExceeded)
+		}
+		select {
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		case <-time.After(pause):
+		}
+	}
+}
+
+// vet takes the listener's greeting and decides whether to share memory with it.
+func (p Provider) vet(o *outgoing, conn *net.UnixConn, route rdma.Route, holder portHolder) error {
+	byPort := route.Remote.Path == ""
+	errImpostor := check.Unavailable("the process that offers shared memory for that port does not hold it")
+	user, err := peerUser(conn)
+	switch {
+	case err != nil:
+		return err
+	case byPort && user != holder.user:
+		return errImpostor
+	case !p.trusts(user):
+		return check.Unavailable("the listener runs as user %d; name it in shm.Provider.Users to share memory with it", user)
+	}
+	greeting, proof, err := receiveMessage(conn)
+	if err != nil {
+		return err
+	}
+	defer closeFile(proof)
+	switch {
+	case greeting.kind == msgUnwelcome:
+		return check.Unavailable("the listener does not share memory with user %d; name it in its shm.Provider.Users", os.Geteuid())
+	case greeting.kind != msgWelcome:
+		return check.Violation("the listener did not open with a welcome")
+	case !byPort:
+		o.local = rdma.Addr{Path: anonymous}
+		return nil
+	}
+	if proven, err := provenHolder(proof); err != nil || proven.inode != holder.inode {
+		return errImpostor
+	}
+	o.local = rdma.Addr{IP: route.Local.IP, Port: route.Local.Port}
+	if !o.local.IP.IsValid() || o.local.IP.IsUnspecified() {
+		o.local.IP = route.Remote.IP
+	}
+	if o.local.Port == 0 {
+		o.local.Port = greeting.from.Port()
+	}
+	return nil
+}
+
+// anonymous is the address of a dialler that came by path, as in package net.
+const anonymous = "@"
+
+type outgoing struct {
+	*endpoint
+	segmentFile atomic.Int64 // noFile once passed on
+}
+
+func (o *outgoing) Connect(ctx context.Context, p rdma.Params) (rdma.Params, error) {
+	conn, err := o.handshakeSocket(p)
+	if err != nil {
+		return rdma.Params{}, err
+	}
+	fd := int(o.segmentFile.Swap(noFile))
+	if fd == noFile {
+		return rdma.Params{}, check.Invalid("an endpoint connects only once")
+	}
+	var answer message
+	err = lobby.Interruptible(ctx, conn, func() error {
+		request := message{kind: msgRequest, from: o.local.AddrPort(), to: o.remote.AddrPort(), params: p}
+		err := sendMessage(conn, request, fd)
+		closeFile(fd)
+		if fd = noFile; err != nil {
+			return err
+		}
+		answer, fd, err = receiveMessage(conn)
+		return err
+	})
+	closeFile(fd)
+	switch {
+	case err != nil:
+		return rdma.Params{}, err
+	case answer.kind == msgReject:
+		return rdma.Params{}, &rdma.RejectError{Reason: rdma.RejectConsumer, PrivateData: answer.params.PrivateData}
+	case answer.kind != msgAccept:
+		return rdma.Params{}, check.Violation("the listener neither accepted nor rejected")
+	}
+	return answer.params, o.establish(agree(p, answer.params))
+}
+
+func (o *outgoing) Close() error {
+	closeFile(int(o.segmentFile.Swap(noFile)))
+	return o.endpoint.Close()
+}

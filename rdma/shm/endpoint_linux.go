@@ -1,0 +1,255 @@
+package shm
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/weft/weft/internal/check"
+	"github.com/weft/weft/internal/park"
+	"github.com/weft/weft/internal/regions"
+	"github.com/weft/weft/rdma"
+)
+
+const (
+	defaultQueue = 256
+	maxQueue     = 1 << 16
+	maxGather    = 4
+	maxReads     = 128
+
+	dialler  = 0
+	listener = 1
+)
+
+// An endpoint is one side of a segment. Sending and receiving have a lock each,
+// so that they overlap; rx comes first when both are held. The mapping is
+// touched only under one of them, which is what lets Close unmap it.
+type endpoint struct {
+	caps          rdma.Caps
+	local, remote rdma.Addr
+	side          int
+	segment       segment
+	mine, peer    *header
+
+	tx sender
+	rx receiver
+
+	// These change only under both locks.
+	regions regions.Table
+	arena   arena
+	reads   rdma.Params   // the agreed depths
+	joining *net.UnixConn // the socket, until the endpoint is connected
+	socket  *os.File      // the socket, afterwards
+	fd      uintptr
+	closed  bool
+
+	connected atomic.Bool
+	hungUp    atomic.Bool           // the socket has reached its end
+	ended     atomic.Pointer[error] // why the connection is over
+	over      chan struct{}         // closed when ended is set
+	early     chan struct{}         // stands in for the watcher until connected
+	watcher   park.Watcher
+}
+
+func newEndpoint(conn *net.UnixConn, s segment, side int, cfg rdma.Config) *endpoint {
+	e := &endpoint{
+		caps: rdma.Caps{
+			SendQueue:       check.Size(cfg.SendQueue, defaultQueue, maxQueue),
+			ReceiveQueue:    check.Size(cfg.ReceiveQueue, defaultQueue, maxQueue),
+			Gather:          maxGather,
+			MaxTransfer:     1 << 30,
+			ReadDepth:       maxReads,
+			PrivateData:     maxPrivateData,
+			Inline:          1 << 20,
+			Stride:          fragment,
+			Window:          1 << 20,
+			Immediate:       true,
+			Invalidate:      true,
+			SendInvalidate:  true,
+			WaitsForReceive: true,
+		},
+		side:    side,
+		segment: s,
+		mine:    &s.headers[side],
+		peer:    &s.headers[1-side],
+		arena:   arena{memory: s.arenas[side][:]},
+		joining: conn,
+		over:    make(chan struct{}),
+		early:   make(chan struct{}, 1),
+	}
+	e.tx.lane, e.tx.payload = &s.lanes[side], &s.payload[side]
+	e.rx.lane, e.rx.payload = &s.lanes[1-side], &s.payload[1-side]
+	return e
+}
+
+func (e *endpoint) Caps() rdma.Caps       { return e.caps }
+func (e *endpoint) LocalAddr() rdma.Addr  { return e.local }
+func (e *endpoint) RemoteAddr() rdma.Addr { return e.remote }
+
+func (e *endpoint) lockAll()   { e.rx.Lock(); e.tx.Lock() }
+func (e *endpoint) unlockAll() { e.tx.Unlock(); e.rx.Unlock() }
+
+// handshakeSocket takes the endpoint's one turn at connecting.
+func (e *endpoint) handshakeSocket(p rdma.Params) (*net.UnixConn, error) {
+	e.lockAll()
+	defer e.unlockAll()
+	switch {
+	case e.closed:
+		return nil, net.ErrClosed
+	case e.joining == nil:
+		return nil, check.Invalid("the endpoint is already connected")
+	}
+	return e.joining, check.PrivateData(p.PrivateData, maxPrivateData)
+}
+
+// establish turns the handshake's socket into the doorbell.
+func (e *endpoint) establish(reads rdma.Params) error {
+	e.lockAll()
+	defer e.unlockAll()
+	if e.closed {
+		return net.ErrClosed
+	}
+	socket, err := e.joining.File()
+	if err != nil {
+		return err
+	}
+	raw, err := socket.SyscallConn()
+	if err == nil {
+		err = errors.Join(raw.Control(func(fd uintptr) { e.fd = fd }), e.watcher.Init(socket, e.ready, e.serve))
+	}
+	if err != nil {
+		socket.Close()
+		return err
+	}
+	e.joining.Close()
+	e.joining, e.socket, e.reads = nil, socket, reads
+	e.connected.Store(true)
+	e.watcher.Touch()
+	e.wakeEarly()
+	return nil
+}
+
+// end records why the connection is over, unless it is over already, and tells
+// the peer. The caller holds either lock.
+func (e *endpoint) end(state uint32, err error) {
+	if !e.ended.CompareAndSwap(nil, &err) {
+		return
+	}
+	close(e.over)
+	e.mine.state.Store(state)
+	if e.socket != nil {
+		_ = unix.Shutdown(int(e.fd), unix.SHUT_RDWR) // wakes both sides' sleepers
+	}
+}
+
+// fail ends the connection for something that the peer did.
+func (e *endpoint) fail(err error) {
+	state := uint32(stateBadProtocol)
+	if errors.Is(err, rdma.ErrAccess) {
+		state = stateBadAccess
+	}
+	e.end(state, check.Lost(err))
+}
+
+var (
+	errPeerClosed   = check.Lost(errors.New("the peer dropped the connection"))
+	errPeerDied     = check.Lost(errors.New("the peer's process ended"))
+	errPeerShutdown = check.Lost(errors.New("the peer has disconnected"))
+	errPeerAccess   = check.Lost(fmt.Errorf("the peer reports a %w", rdma.ErrAccess))
+	errPeerProtocol = check.Lost(fmt.Errorf("the peer reports a %w", rdma.ErrProtocol))
+	errBadState     = check.Violation("corrupt shared memory: unknown state")
+)
+
+// departure returns why the peer has left, or nil. What it published before
+// leaving is still to be had. The caller holds either lock.
+func (e *endpoint) departure() error {
+	hungUp := e.hungUp.Load()
+	switch e.peer.state.Load() {
+	case stateOpen:
+		if hungUp {
+			return errPeerDied
+		}
+		return nil
+	case stateShutdown:
+		return io.EOF
+	case stateClosed:
+		return errPeerClosed
+	case stateBadAccess:
+		return errPeerAccess
+	case stateBadProtocol:
+		return errPeerProtocol
+	}
+	return errBadState
+}
+
+func (e *endpoint) Shutdown(ctx context.Context) error {
+	for {
+		e.tx.Lock()
+		drained, err := e.shutdownIfDrained()
+		e.tx.Unlock()
+		if drained == nil {
+			return err
+		}
+		e.watcher.Nudge()
+		select {
+		case <-drained:
+		case <-e.over:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+// shutdownIfDrained either settles Shutdown or returns a channel to wait on.
+// Whoever attends the endpoint, be it only the standby, empties the queue.
+func (e *endpoint) shutdownIfDrained() (<-chan struct{}, error) {
+	switch {
+	case e.closed:
+		return nil, net.ErrClosed
+	case e.socket == nil:
+		return nil, errNotConnected
+	}
+	e.flush()
+	if e.tx.jobs.Len() == 0 {
+		e.end(stateShutdown, net.ErrClosed)
+		return nil, nil
+	}
+	if err := e.cannotPost(); err != nil {
+		return nil, err
+	}
+	if e.tx.drained == nil {
+		e.tx.drained = make(chan struct{})
+	}
+	return e.tx.drained, nil
+}
+
+func (e *endpoint) Close() error {
+	e.lockAll()
+	if e.closed {
+		e.unlockAll()
+		return nil
+	}
+	e.end(stateClosed, net.ErrClosed)
+	e.closed = true
+	e.segment.unmap()
+	e.regions = regions.Table{}
+	e.tx.discard()
+	e.rx.discard()
+	joining, socket := e.joining, e.socket
+	e.unlockAll()
+
+	if socket == nil {
+		if e.side == listener {
+			refuse(joining, nil)
+		}
+		return joining.Close()
+	}
+	e.watcher.Stop()
+	return socket.Close() // waits for a parked callback, which takes the locks
+}

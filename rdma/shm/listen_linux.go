@@ -1,0 +1,272 @@
+package shm
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"net"
+	"net/netip"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/weft/weft/internal/check"
+	"github.com/weft/weft/internal/lobby"
+	"github.com/weft/weft/rdma"
+)
+
+// Diallers are told source ports from Linux's usual ephemeral range, in turn.
+// They are labels that tell connections apart; no TCP port is taken.
+const (
+	firstEphemeralPort = 32768
+	ephemeralPorts     = 28232
+)
+
+type portListener struct {
+	provider Provider
+	addr     rdma.Addr
+	ipv6Only bool
+	socket   *net.UnixListener
+	lobby    *lobby.Lobby[*net.UnixConn]
+	proof    int
+	greeted  atomic.Uint32
+
+	// placeholder holds the TCP port if no other provider does.
+	placeholder *net.TCPListener
+	turningAway sync.WaitGroup
+	closeOnce   sync.Once
+}
+
+// Listen implements [rdma.Provider]. Without a PortHolder it takes the TCP port
+// itself, and resets the TCP connections that come.
+func (p Provider) Listen(ctx context.Context, addr rdma.Addr, opt rdma.ListenOptions) (rdma.Listener, error) {
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+	l := &portListener{provider: p, addr: addr, ipv6Only: opt.IPv6Only, proof: noFile}
+	var err error
+	switch {
+	case addr.Path != "":
+		l.socket, err = listenPath(addr.Path)
+	case addr.Native:
+		err = check.Unavailable("a GID needs InfiniBand or RoCE")
+	default:
+		err = l.listenPort(ctx, opt)
+	}
+	if err != nil {
+		l.releasePort()
+		return nil, err
+	}
+	l.lobby = lobby.Open(opt.Backlog, l.socket.AcceptUnix, l.greet)
+	return l, nil
+}
+
+func listenSocket(path string) (*net.UnixListener, error) {
+	socket, err := net.ListenUnix(network, &net.UnixAddr{Name: path, Net: network})
+	if opErr := (*net.OpError)(nil); errors.As(err, &opErr) {
+		err = opErr.Err
+	}
+	return socket, err
+}
+
+// listenPath replaces a socket that a dead listener left behind.
+func listenPath(path string) (*net.UnixListener, error) {
+	socket, err := listenSocket(path)
+	if !errors.Is(err, unix.EADDRINUSE) {
+		return socket, err
+	}
+	if info, statErr := os.Lstat(path); statErr != nil || info.Mode().Type() != fs.ModeSocket {
+		return nil, err
+	}
+	probe, dialErr := net.Dial(network, path)
+	if dialErr == nil {
+		probe.Close()
+	}
+	if !errors.Is(dialErr, unix.ECONNREFUSED) || os.Remove(path) != nil {
+		return nil, err
+	}
+	return listenSocket(path)
+}
+
+func (l *portListener) listenPort(ctx context.Context, opt rdma.ListenOptions) (err error) {
+	if opt.PortHolder == nil {
+		if l.placeholder, err = lobby.ListenTCP(ctx, l.addr, opt); err != nil {
+			return err
+		}
+		l.addr = lobby.Addr(l.placeholder.Addr())
+		opt.PortHolder = l.placeholder
+		l.turningAway.Go(l.turnAway)
+	}
+	var holder portHolder
+	if l.proof, holder, err = openProof(opt.PortHolder); err != nil {
+		return check.Unavailable("cannot prove that we hold the port (is /proc mounted?): %w", err)
+	}
+	if l.socket, err = listenSocket(holder.socketName()); err != nil {
+		return check.Unavailable("cannot offer shared memory at %s: %v", holder.socketName(), err)
+	}
+	return nil
+}
+
+func (l *portListener) turnAway() {
+	for {
+		conn, err := l.placeholder.AcceptTCP()
+		if errors.Is(err, net.ErrClosed) {
+			return
+		}
+		if err != nil {
+			time.Sleep(20 * time.Millisecond) // descriptors have run out
+			continue
+		}
+		_ = conn.SetLinger(0) // failing that, it is closed without a reset
+		conn.Close()
+	}
+}
+
+func (l *portListener) releasePort() {
+	closeFile(l.proof)
+	if l.placeholder != nil {
+		l.placeholder.Close()
+		l.turningAway.Wait()
+	}
+}
+
+func (l *portListener) Addr() rdma.Addr { return l.addr }
+
+func (l *portListener) Next(ctx context.Context) (rdma.Request, error) { return l.lobby.Next(ctx) }
+
+func (l *portListener) Close() error {
+	l.closeOnce.Do(func() {
+		l.socket.Close()
+		l.lobby.Close()
+		l.releasePort()
+	})
+	return nil
+}
+
+// greet runs the listener's side of the handshake as far as the request.
+func (l *portListener) greet(conn *net.UnixConn) (rdma.Request, error) {
+	user, err := peerUser(conn)
+	if err != nil {
+		return nil, err
+	}
+	if !l.provider.trusts(user) {
+		return nil, errors.Join(unix.EACCES, sendMessage(conn, message{kind: msgUnwelcome}, noFile))
+	}
+	port := uint16(firstEphemeralPort + l.greeted.Add(1)%ephemeralPorts)
+	if err := sendMessage(conn, message{kind: msgWelcome, from: netip.AddrPortFrom(netip.Addr{}, port)}, l.proof); err != nil {
+		return nil, err
+	}
+	m, fd, err := receiveMessage(conn)
+	if err != nil {
+		return nil, err
+	}
+	defer closeFile(fd)
+	if m.kind != msgRequest {
+		return nil, check.Violation("the dialler did not open with a request")
+	}
+	r := &request{conn: conn, params: m.params, local: l.addr, remote: rdma.Addr{Path: anonymous}}
+	if l.addr.Path == "" {
+		if !l.plausible(m, user) {
+			refuse(conn, nil)
+			return nil, unix.EADDRNOTAVAIL
+		}
+		r.local, r.remote = rdma.AddrFrom(m.to), rdma.AddrFrom(m.from)
+	}
+	if r.segment, err = openSegment(fd); err != nil {
+		return nil, err
+	}
+	return r, nil
+}
+
+// plausible reports whether TCP would have let this user connect with the
+// addresses that it claims. Servers base decisions on them.
+func (l *portListener) plausible(m message, user int) bool {
+	bound, to, from := l.addr.IP, m.to.Addr(), m.from.Addr()
+	reaches := bound == to
+	if !bound.IsValid() || bound.IsUnspecified() {
+		reaches = to.Is4() && !(l.ipv6Only && !bound.Is4()) || to.Is6() && !bound.Is4()
+	}
+	return reaches && m.to.Port() == l.addr.Port && isLocal(to) && (from == to || isLocal(from)) &&
+		(m.from.Port() >= firstUnprivilegedPort || user == 0)
+}
+
+// refuse sends a rejection. The socket's buffer is empty, so it cannot block,
+// and a dialler that has left needs no answer.
+func refuse(conn *net.UnixConn, privateData []byte) {
+	_ = sendMessage(conn, message{kind: msgReject, params: rdma.Params{PrivateData: privateData}}, noFile)
+}
+
+type request struct {
+	conn          *net.UnixConn
+	segment       segment
+	params        rdma.Params
+	local, remote rdma.Addr
+
+	mu       sync.Mutex
+	endpoint *endpoint
+	settled  bool
+}
+
+var errSettled = check.Invalid("the request is already settled")
+
+func (r *request) Provider() string      { return name }
+func (r *request) LocalAddr() rdma.Addr  { return r.local }
+func (r *request) RemoteAddr() rdma.Addr { return r.remote }
+func (r *request) Params() rdma.Params   { return r.params }
+
+func (r *request) Open(cfg rdma.Config) (rdma.Endpoint, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.settled || r.endpoint != nil {
+		return nil, errSettled
+	}
+	r.endpoint = newEndpoint(r.conn, r.segment, listener, cfg)
+	r.endpoint.local, r.endpoint.remote = r.local, r.remote
+	return r.endpoint, nil
+}
+
+func (r *request) Accept(ctx context.Context, p rdma.Params) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	switch {
+	case r.settled:
+		return errSettled
+	case r.endpoint == nil:
+		return check.Invalid("Accept needs Open first")
+	case ctx.Err() != nil:
+		return ctx.Err()
+	}
+	conn, err := r.endpoint.handshakeSocket(p)
+	if err != nil {
+		return err
+	}
+	r.settled = true
+	reads := agree(p, r.params)
+	reads.PrivateData = p.PrivateData
+	if err := sendMessage(conn, message{kind: msgAccept, params: reads}, noFile); err != nil {
+		return check.Lost(err)
+	}
+	reads.PrivateData = nil
+	return r.endpoint.establish(reads)
+}
+
+func (r *request) Reject(privateData []byte) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.settled {
+		return errSettled
+	}
+	if err := check.PrivateData(privateData, maxPrivateData); err != nil {
+		return err
+	}
+	r.settled = true
+	refuse(r.conn, privateData)
+	if r.endpoint != nil {
+		return r.endpoint.Close()
+	}
+	r.segment.unmap()
+	return r.conn.Close()
+}

@@ -1,0 +1,125 @@
+package shm
+
+import (
+	"net"
+	"time"
+
+	"github.com/weft/weft/internal/check"
+	"github.com/weft/weft/internal/regions"
+	"github.com/weft/weft/rdma"
+)
+
+// revokeTimeout bounds Deregister's wait for a peer that is in mid-copy.
+const revokeTimeout = time.Second
+
+func (e *endpoint) Alloc(size int, access rdma.Access) (rdma.Region, error) {
+	e.lockAll()
+	defer e.unlockAll()
+	if e.closed {
+		return rdma.Region{}, net.ErrClosed
+	}
+	if access&rdma.AccessRemoteWrite != 0 {
+		if buf := e.arena.allocate(size); buf != nil {
+			defer e.arena.release(buf) // the region becomes the block's user
+			return e.register(buf, access)
+		}
+	}
+	buf, err := regions.Make(size)
+	if err != nil {
+		return rdma.Region{}, err
+	}
+	return e.register(buf, access)
+}
+
+func (e *endpoint) Register(buf []byte, access rdma.Access) (rdma.Region, error) {
+	e.lockAll()
+	defer e.unlockAll()
+	if e.closed {
+		return rdma.Region{}, net.ErrClosed
+	}
+	return e.register(buf, access)
+}
+
+func (e *endpoint) register(buf []byte, access rdma.Access) (rdma.Region, error) {
+	r, err := e.regions.Add(buf, access)
+	if err != nil {
+		return rdma.Region{}, err
+	}
+	if i, offset := e.arena.find(buf); i >= 0 {
+		e.arena.blocks[i].users++
+		if g := e.grant(e.side, r.LocalKey); g != nil {
+			g.span.Store(uint64(offset)<<32 | uint64(len(buf)))
+			g.keyAccess.Store(uint64(r.LocalKey)<<32 | uint64(access))
+		}
+	}
+	return r, nil
+}
+
+func (e *endpoint) Deregister(r rdma.Region) error {
+	e.lockAll()
+	defer e.unlockAll()
+	if e.closed {
+		return net.ErrClosed
+	}
+	if err := e.regions.Remove(r.LocalKey); err != nil {
+		return err
+	}
+	if i, _ := e.arena.find(r.Data); i < 0 {
+		return nil
+	}
+	e.revoke(r.LocalKey)
+	// The peer names the key in copying before it looks at the grant, so either
+	// it has seen the revocation or it is seen here.
+	for start := time.Now(); e.peer.copying.Load() == r.LocalKey && !e.peerHungUp(); time.Sleep(20 * time.Microsecond) {
+		if time.Since(start) > revokeTimeout {
+			err := check.Violation("the peer stopped in the middle of using a region")
+			e.fail(err)
+			return err // the block stays taken, as the peer may yet write to it
+		}
+	}
+	e.arena.release(r.Data)
+	return nil
+}
+
+func (e *endpoint) grant(side int, key uint32) *grant {
+	if i := regions.Index(key); i < maxGrants {
+		return &e.segment.grants[i][side]
+	}
+	return nil
+}
+
+func (e *endpoint) revoke(key uint32) {
+	if g := e.grant(e.side, key); g != nil && g.keyAccess.Load() != 0 {
+		g.keyAccess.Store(0)
+	}
+}
+
+// granted returns the n bytes of the peer's arena at r if the peer grants the
+// right to them, or else nil. What it turns down goes to the peer to be served,
+// so only the owner ever declares an access violation.
+func (e *endpoint) granted(r rdma.Remote, n int, right rdma.Access) []byte {
+	g := e.grant(1-e.side, r.Key)
+	if g == nil {
+		return nil
+	}
+	if w := g.keyAccess.Load(); uint32(w>>32) != r.Key || rdma.Access(w)&right == 0 {
+		return nil
+	}
+	span := g.span.Load()
+	start, size := span>>32, span&(1<<32-1)
+	offset := r.Addr - regions.Base(r.Key)
+	if start+size > arenaSize || offset > size || uint64(n) > size-offset {
+		return nil
+	}
+	return e.segment.arenas[1-e.side][start+offset:][:n:n]
+}
+
+// View implements rdma.Viewer.
+func (e *endpoint) View(r rdma.Remote, n int) []byte {
+	e.tx.Lock()
+	defer e.tx.Unlock()
+	if e.closed || n <= 0 {
+		return nil
+	}
+	return e.granted(r, n, rdma.AccessRemoteWrite)
+}

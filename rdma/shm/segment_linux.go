@@ -1,0 +1,173 @@
+package shm
+
+import (
+	"fmt"
+	"os"
+	"sync/atomic"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/weft/weft/internal/check"
+)
+
+// The segment is sparse: a page costs memory only once it is touched. A change
+// to its layout needs a new handshake magic.
+const (
+	laneSlots   = 512       // descriptors in flight each way
+	payloadSize = 256 << 10 // bytes of Sends and served Writes in flight each way
+	replySize   = 256 << 10 // bytes of served Reads in flight each way
+	fragment    = 32 << 10  // the most that is copied before the peer is told
+	maxGrants   = 4096      // regions beyond these are served like private memory
+	arenaSize   = 128 << 20 // each side's memory for Alloc; beyond it Alloc is private
+
+	cacheLine = 64
+	// maxPage is the largest page size of any supported machine.
+	maxPage = 64 << 10
+)
+
+// layout is the segment. Index 0 belongs to the dialler and 1 to the listener.
+// The peer can change any of it at any time: load a word once, check it, use it.
+type layout struct {
+	control
+	_       [maxPage - unsafe.Sizeof(control{})%maxPage]byte
+	payload [2][payloadSize]byte
+	replies [2][replySize]byte
+	arenas  [2][arenaSize]byte
+}
+
+// control is arranged so that a quiet connection touches few pages.
+type control struct {
+	headers [2]header
+	grants  [maxGrants][2]grant
+	lanes   [2][laneSlots]descriptor
+}
+
+// A header holds one side's words. Each group has a pair of cache lines, since
+// processors fetch them in pairs.
+type header struct {
+	// The peer reads these at every post, so they must seldom change.
+	asleep  atomic.Uint32 // ring my bell when you publish; cleared by the ringer
+	stalled atomic.Uint32 // tell me when you make room; cleared by the teller
+	state   atomic.Uint32
+	_       [2*cacheLine - 12]byte
+
+	consumed atomic.Uint64 // a cursor into the peer's lane and payload
+	_        [2*cacheLine - 8]byte
+
+	replied atomic.Uint32 // bytes I have put in my replies
+	_       [2*cacheLine - 4]byte
+
+	repliesTaken atomic.Uint32 // bytes I have taken from the peer's replies
+	_            [2*cacheLine - 4]byte
+
+	copying atomic.Uint32 // the key of the peer's grant that I am using, or 0
+	_       [2*cacheLine - 4]byte
+}
+
+// The values of header.state.
+const (
+	stateOpen = iota
+	stateShutdown
+	stateClosed
+	stateBadAccess
+	stateBadProtocol
+)
+
+// A grant lets the peer copy to or from a part of the owner's arena itself.
+type grant struct {
+	keyAccess atomic.Uint64 // key<<32 | access, or 0
+	span      atomic.Uint64 // offset<<32 | length
+}
+
+// A descriptor announces one step of a lane. Storing head publishes it.
+type descriptor struct {
+	head atomic.Uint64 // value<<32 | kind<<16 | lap
+	body uint64        // key<<32 | length
+}
+
+// lap returns the stamp of descriptor number n. Until it is published its slot
+// holds the stamp before, and anything else is corruption.
+func lap(n uint32) uint16 { return uint16(n/laneSlots + 1) }
+
+type kind uint16
+
+const (
+	kindSendPart       kind = iota + 1 // payload: the bytes; more follow
+	kindSend                           // payload: the last bytes
+	kindSendInvalidate                 // as kindSend; value: the key
+	kindWrite                          // payload: a target, then the bytes; value: bytes left in the Write
+	kindImmediate                      // length: that of the Write, which is already done
+	kindRead                           // payload: a target; value: bytes wanted
+)
+
+// targetSize is the size of a remote address in the payload ring.
+const targetSize = 8
+
+// A cursor counts the descriptors and payload bytes of a lane. Both wrap.
+type cursor struct{ slots, bytes uint32 }
+
+func (c cursor) pack() uint64      { return uint64(c.bytes)<<32 | uint64(c.slots) }
+func unpackCursor(w uint64) cursor { return cursor{slots: uint32(w), bytes: uint32(w >> 32)} }
+
+// padded rounds a payload up, so that the two sides never work in one cache line.
+func padded(n int) uint32 { return uint32(n+cacheLine-1) &^ (cacheLine - 1) }
+
+const (
+	segmentSize  = int(unsafe.Sizeof(layout{}))
+	segmentSeals = unix.F_SEAL_SHRINK | unix.F_SEAL_GROW | unix.F_SEAL_SEAL
+)
+
+// A segment is one side's mapping.
+type segment struct {
+	*layout
+	mapping []byte
+}
+
+// createSegment returns a new segment and its descriptor, for passing on.
+func createSegment() (segment, int, error) {
+	fd, err := unix.MemfdCreate("weft", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
+	if err != nil {
+		return segment{}, -1, os.NewSyscallError("memfd_create", err)
+	}
+	var s segment
+	if err = os.NewSyscallError("ftruncate", unix.Ftruncate(fd, int64(segmentSize))); err == nil {
+		if _, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, segmentSeals); err == nil {
+			s, err = mapSegment(fd)
+		}
+	}
+	if err != nil {
+		unix.Close(fd)
+		return segment{}, -1, err
+	}
+	return s, fd, nil
+}
+
+// openSegment maps a peer's segment, having made sure that touching it cannot
+// raise SIGBUS: it is whole, cannot shrink, and is not made of huge pages.
+func openSegment(fd int) (segment, error) {
+	var (
+		stat unix.Stat_t
+		fs   unix.Statfs_t
+	)
+	seals, err := unix.FcntlInt(uintptr(fd), unix.F_GET_SEALS, 0)
+	if err != nil || seals&segmentSeals != segmentSeals ||
+		unix.Fstatfs(fd, &fs) != nil || fs.Type != unix.TMPFS_MAGIC ||
+		unix.Fstat(fd, &stat) != nil || stat.Size != int64(segmentSize) {
+		return segment{}, check.Violation("the peer's segment is not sealed memory of the right size")
+	}
+	return mapSegment(fd)
+}
+
+func mapSegment(fd int) (segment, error) {
+	mapping, err := unix.Mmap(fd, 0, segmentSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	if err != nil {
+		return segment{}, fmt.Errorf("mapping %d MiB of address space (see ulimit -v and vm.max_map_count): %w",
+			segmentSize>>20, err)
+	}
+	// A core dump would fill in every hole. Failing to say so harms nothing else.
+	_ = unix.Madvise(mapping, unix.MADV_DONTDUMP)
+	return segment{layout: (*layout)(unsafe.Pointer(&mapping[0])), mapping: mapping}, nil
+}
+
+func (s segment) unmap() { _ = unix.Munmap(s.mapping) } // fails only for a range that is not a mapping

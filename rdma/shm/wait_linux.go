@@ -1,0 +1,138 @@
+package shm
+
+import (
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/weft/weft/internal/check"
+)
+
+// A side that is about to sleep sets its asleep word and then looks once more.
+// A side that has published something then looks at that word. Both use
+// sequentially consistent atomics, so one of the two sees the other.
+
+func (e *endpoint) Wait() {
+	if e.connected.Load() {
+		select {
+		case <-e.early:
+		default:
+			e.watcher.Wait()
+		}
+		return
+	}
+	select {
+	case <-e.early:
+	case <-e.over:
+	}
+}
+
+func (e *endpoint) Wake() {
+	if !e.connected.Load() {
+		e.wakeEarly()
+		if !e.connected.Load() {
+			return
+		}
+	}
+	e.watcher.Wake()
+}
+
+func (e *endpoint) wakeEarly() {
+	select {
+	case e.early <- struct{}{}:
+	default:
+	}
+}
+
+// ready is Wait's callback.
+func (e *endpoint) ready(uintptr) bool { return e.attend(true) }
+
+// serve is the standby's callback.
+func (e *endpoint) serve(uintptr) bool { return e.attend(false) }
+
+// attend makes what progress it can and arms the doorbell. It reports true,
+// without arming, if the connection is ending or a waiter has cause to poll.
+func (e *endpoint) attend(waiter bool) bool {
+	e.rx.Lock()
+	defer e.rx.Unlock()
+	for armed := false; !e.closed; armed = true {
+		leaving := e.departure() != nil
+		if e.tx.busy.Load() {
+			e.tx.Lock()
+			e.flush()
+			e.tx.Unlock()
+		}
+		if _, more := e.consume(nil); more {
+			e.watcher.Retry() // lets others at the lock before the next batch
+			return waiter && e.rx.completions.Len() > 0
+		}
+		if leaving || e.ended.Load() != nil ||
+			waiter && (e.rx.completions.Len() > 0 || e.tx.completed.Load()) {
+			if armed {
+				e.mine.asleep.Store(0)
+			}
+			return true
+		}
+		if armed {
+			return false
+		}
+		// Draining here rather than on waking keeps it off the path of a reply.
+		e.drainBells()
+		if e.mine.asleep.Swap(1) == 0 {
+			e.rx.bellsOwed++
+		}
+	}
+	return true
+}
+
+var bell = [1]byte{'!'}
+
+// ring wakes the peer if it has said that it sleeps. The caller holds either lock.
+func (e *endpoint) ring() {
+	if e.peer.asleep.Load() != 0 && e.peer.asleep.Swap(0) != 0 {
+		// This cannot block, and a failure means that the peer is awake or gone.
+		_, _, _ = unix.RawSyscall6(unix.SYS_SENDTO, e.fd, uintptr(unsafe.Pointer(&bell)), 1,
+			unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL, 0, 0)
+	}
+}
+
+// madeRoom wakes the peer if it waits for room that was just published.
+func (e *endpoint) madeRoom() {
+	if e.peer.stalled.Load() != 0 {
+		e.peer.stalled.Store(0)
+		e.ring()
+	}
+}
+
+func (e *endpoint) drainBells() {
+	var scratch [8]byte
+	for {
+		n, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, e.fd, uintptr(unsafe.Pointer(&scratch)),
+			uintptr(len(scratch)), unix.MSG_DONTWAIT, 0, 0)
+		switch {
+		case errno == unix.EAGAIN:
+			return
+		case errno == unix.EINTR:
+		case errno != 0 || n == 0:
+			e.hungUp.Store(true)
+			return
+		case e.rx.bellsOwed == 0:
+			e.fail(check.Violation("the peer rings the doorbell unasked"))
+			return
+		default:
+			e.rx.bellsOwed--
+		}
+	}
+}
+
+// peerHungUp asks the socket whether the peer is gone, leaving any bell for the
+// goroutine that it is meant to wake. The caller holds either lock.
+func (e *endpoint) peerHungUp() bool {
+	if e.socket != nil && !e.hungUp.Load() {
+		fds := [1]unix.PollFd{{Fd: int32(e.fd), Events: unix.POLLRDHUP}}
+		if n, _ := unix.Poll(fds[:], 0); n > 0 {
+			e.hungUp.Store(true)
+		}
+	}
+	return e.hungUp.Load()
+}
