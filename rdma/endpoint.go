@@ -91,6 +91,10 @@ type Caps struct {
 	// to keep the path busy.
 	Stride, Window int
 
+	// Lockable is the most memory that this process may have registered on all
+	// its endpoints together, or 0 if registration is not so limited.
+	Lockable int
+
 	// Immediate reports that OpWriteImmediate exists. iWARP lacks it.
 	Immediate bool
 
