@@ -101,9 +101,9 @@ func sweep(a, b *side, get memory, sizes ...int) {
 			push(a, b, rdma.Work{Op: op, Local: near.Slice(0, size)}, far, want, nil)
 		}
 		clear(near.Data[:size+2*margin])
-		a.do(rdma.Work{Op: rdma.OpRead, Local: near.Slice(margin, margin+size), Remote: far.Remote.Add(margin)})
-		a.s.mustHold(near, want, fmt.Sprintf("a Read of %d bytes", size))
+		a.post(rdma.Work{Op: rdma.OpRead, Local: near.Slice(margin, margin+size), Remote: far.Remote.Add(margin)})
 		meet(a, b)
+		a.s.mustHold(near, want, fmt.Sprintf("a Read of %d bytes", size))
 	}
 }
 

@@ -19,7 +19,7 @@ func breach(a, b *side, w rdma.Work) error {
 	if _, err := a.Post([]rdma.Work{w}); err != nil {
 		s.mustFail(err, syscall.ECONNRESET, "Post")
 	}
-	err := errors.Join(a.dropped(), b.dropped())
+	err := errors.Join(b.dropped(), a.dropped())
 	s.mustFail(err, syscall.ECONNRESET, "the errors of the two sides")
 	if b.arrivals.Len() > 0 || w.Op == rdma.OpRead && a.sent.Len() > 0 {
 		s.Errorf("the %v completed", w.Op)
@@ -65,7 +65,7 @@ func testAccess(s *suite) {
 					}
 					r := get(owner, size, access)
 					if c.name == "Stale" { // in case the provider remembers keys that worked
-						a.do(rdma.Work{Op: op, Local: whole(local), Remote: r.Remote})
+						a.post(rdma.Work{Op: op, Local: whole(local), Remote: r.Remote})
 						meet(a, b)
 					}
 					copy(local.Data, noise(1, reach))

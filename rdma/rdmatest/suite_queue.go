@@ -305,15 +305,23 @@ func testNoLostWakeUp(s *suite) {
 func testNoAllocation(s *suite) {
 	a, b := newBouncers(s)
 	a.work = slices.Insert(a.work, 0, rdma.Work{Op: rdma.OpRead, Local: whole(a.alloc(64, 0)), Remote: b.heap(64, readWrite).Remote})
+	const warmUp, runs = 100, 200
+	echo := s.background(func() (err error) {
+		for i := 0; i < warmUp+1+runs && err == nil; i++ { // AllocsPerRun adds one
+			err = errors.Join(b.take(), b.serve())
+		}
+		return err
+	})
 	round := func() {
-		s.must(errors.Join(a.serve(), b.take(), b.serve(), a.take()), "a round trip")
+		s.must(errors.Join(a.serve(), a.take()), "a round trip")
 		a.Wake()
 		a.Wait()
 	}
-	for range 100 {
+	for range warmUp {
 		round()
 	}
-	if n := testing.AllocsPerRun(200, round); n > 0 {
+	if n := testing.AllocsPerRun(runs, round); n > 0 {
 		s.Errorf("a round trip makes %v allocations", n)
 	}
+	s.must(echo(), "the echoing side")
 }

@@ -133,8 +133,10 @@ func meet(a, b *side) {
 	const id = 1<<64 - 1
 	a.expect(id, rdma.Buffer{})
 	b.expect(id, rdma.Buffer{})
-	a.do(rdma.Work{ID: id, Op: rdma.OpSend})
+	greeting := rdma.Work{ID: id, Op: rdma.OpSend, Signal: true}
+	a.post(greeting)
 	b.received(rdma.Completion{ID: id, Op: rdma.OpSend})
+	a.finished(greeting)
 	b.do(rdma.Work{ID: id, Op: rdma.OpSend})
 	a.received(rdma.Completion{ID: id, Op: rdma.OpSend})
 }
