@@ -91,14 +91,14 @@ func (o *outgoing) call(ctx context.Context, p rdma.Params, revision uint8) (*ne
 }
 
 func dial(ctx context.Context, route rdma.Route) (*net.TCPConn, error) {
-	dialer := net.Dialer{Timeout: dialTimeout}
+	dialer := net.Dialer{Timeout: dialTimeout, KeepAlive: -1}
 	dialer.SetMultipathTCP(false)
 	if route.Local != (rdma.Addr{}) {
 		dialer.LocalAddr = net.TCPAddrFromAddrPort(route.Local.AddrPort())
 	}
 	dialer.Control = func(network, _ string, c syscall.RawConn) error {
 		if route.Local.Port != 0 { // or the last connection from it would block the port for a minute
-			if err := setReuseAddr(c, true); err != nil {
+			if err := allowReuse(c); err != nil {
 				return err
 			}
 		}

@@ -81,14 +81,17 @@ func (e *endpoint) endInput(err error) {
 	e.stopLingering()
 }
 
-// endOutput notes that the socket will be given nothing more.
+// endOutput notes that the socket will be given nothing more. It needs the
+// sender's lock.
 func (e *endpoint) endOutput(err error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if err != nil {
 		e.writeErr = check.Lost(err)
-		if errors.Is(e.err, io.EOF) && !errors.Is(err, syscall.EPIPE) {
-			e.err = e.writeErr // the race that endInput describes; conclude waits for this
+		// The read that endInput describes can overtake the write. Poll does not
+		// report the end until the sender is stopping, so this is still in time.
+		if !e.tx.stopping && errors.Is(e.err, io.EOF) && !errors.Is(err, syscall.EPIPE) {
+			e.err = e.writeErr
 		}
 	}
 	e.outputDone = true

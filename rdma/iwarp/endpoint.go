@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/weft/weft/internal/check"
+	"github.com/weft/weft/internal/lobby"
 	"github.com/weft/weft/internal/park"
 	"github.com/weft/weft/internal/regions"
 	"github.com/weft/weft/internal/ring"
@@ -123,8 +124,9 @@ func (e *endpoint) beginHandshake(abort context.CancelFunc) error {
 
 func (e *endpoint) adopt(conn *net.TCPConn, t terms) error {
 	e.mu.Lock()
-	e.local, e.remote = addrOf(conn.LocalAddr()), addrOf(conn.RemoteAddr())
+	e.local, e.remote = lobby.Addr(conn.LocalAddr()), lobby.Addr(conn.RemoteAddr())
 	e.mu.Unlock()
+	_ = conn.SetKeepAliveConfig(net.KeepAliveConfig{Enable: true}) // package net's defaults, and as there only a wish
 	s, err := newSocket(conn, e.peerTimeout, e.provider.portable)
 	if err != nil {
 		return err

@@ -21,23 +21,11 @@ func (p Provider) Listen(ctx context.Context, addr rdma.Addr, opt rdma.ListenOpt
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
-	network := "tcp"
-	if addr.IP.Is4() {
-		network = "tcp4"
-	} else if opt.IPv6Only {
-		network = "tcp6"
-	}
-	var config net.ListenConfig
-	config.SetMultipathTCP(false)
-	if opt.NoReuseAddr {
-		config.Control = func(_, _ string, c syscall.RawConn) error { return setReuseAddr(c, false) }
-	}
-	ln, err := config.Listen(ctx, network, addr.String())
+	tcp, err := lobby.ListenTCP(ctx, addr, opt)
 	if err != nil {
 		return nil, bare(err)
 	}
-	tcp, _ := ln.(*net.TCPListener)
-	addr.Port = addrOf(tcp.Addr()).Port
+	addr.Port = lobby.Addr(tcp.Addr()).Port
 	return &listener{tcp: tcp, addr: addr, lobby: lobby.Open(opt.Backlog, tcp.AcceptTCP, p.greet)}, nil
 }
 

@@ -17,13 +17,7 @@ func setOption(c syscall.RawConn, level, option, value int) error {
 	return os.NewSyscallError("setsockopt", result)
 }
 
-func setReuseAddr(c syscall.RawConn, on bool) error {
-	value := 0
-	if on {
-		value = 1
-	}
-	return setOption(c, unix.SOL_SOCKET, unix.SO_REUSEADDR, value)
-}
+func allowReuse(c syscall.RawConn) error { return setOption(c, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1) }
 
 func setTypeOfService(c syscall.RawConn, ipv6 bool, tos uint8) error {
 	if ipv6 {

@@ -10,8 +10,8 @@ import (
 	"github.com/weft/weft/internal/check"
 )
 
-// setReuseAddr does nothing: on Windows the option lets others steal the port.
-func setReuseAddr(syscall.RawConn, bool) error { return nil }
+// allowReuse does nothing: on Windows the option lets others steal the port.
+func allowReuse(syscall.RawConn) error { return nil }
 
 func setTypeOfService(syscall.RawConn, bool, uint8) error {
 	return check.Unsupported("on Windows the type of service is set by QoS policy, not by programs")

@@ -299,7 +299,7 @@ func (r *receiver) readRequest(request iwarpwire.ReadRequest) error {
 		return causeOf(err, iwarpwire.SourceSTag, iwarpwire.SourceBounds)
 	}
 	r.readMSN++
-	if !e.outputDone {
+	if e.err == nil && !e.outputDone {
 		e.serving++
 		e.replies.Push(reply{header: responseHeader(&request), source: source, key: at.Key})
 		e.tx.due.Store(true)

@@ -105,18 +105,11 @@ func (e *endpoint) hasNews() bool {
 
 // serve is the watcher's callback for when no caller is there.
 func (e *endpoint) serve(uintptr) bool {
-	for {
-		switch e.receive(untilNews) {
-		case exhausted:
-			return true
-		case drained:
-			return false
-		case interrupted:
-			e.watcher.Retry() // come straight back, unless a caller wants its turn
-			return false
-		case gotNews:
-		}
+	result := e.receive(untilNews)
+	if result == gotNews || result == interrupted {
+		e.watcher.Retry() // come straight back, unless a caller wants its turn
 	}
+	return result == exhausted
 }
 
 // receive reads the socket for somebody who collects no completions.

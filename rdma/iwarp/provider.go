@@ -102,11 +102,6 @@ func grant(cfg rdma.Config) rdma.Caps {
 	return caps
 }
 
-func addrOf(addr net.Addr) rdma.Addr {
-	tcp, _ := addr.(*net.TCPAddr)
-	return rdma.AddrFrom(tcp.AddrPort())
-}
-
 // bare strips package net's account of the operation, which callers give themselves.
 func bare(err error) error {
 	if op, ok := errors.AsType[*net.OpError](err); ok {

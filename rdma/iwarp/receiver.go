@@ -181,7 +181,7 @@ func (r *receiver) read() (n int, full bool, err error) {
 		reach = longReach // every byte goes through the buffer anyway
 	}
 	if len(held) < shortReach || cap(held)-len(held) < shortReach {
-		held = append((*r.input.loan)[:0], held...)
+		held = append(r.input.loan.Bytes[:0], held...)
 	}
 	tail := held[len(held):min(len(held)+reach, cap(held))]
 	n, err = r.endpoint.socket.read(r.target, tail)

@@ -37,8 +37,8 @@ type incoming struct {
 var errSettled = check.Invalid("the request is already settled")
 
 func (r *request) Provider() string      { return name }
-func (r *request) LocalAddr() rdma.Addr  { return addrOf(r.conn.LocalAddr()) }
-func (r *request) RemoteAddr() rdma.Addr { return addrOf(r.conn.RemoteAddr()) }
+func (r *request) LocalAddr() rdma.Addr  { return lobby.Addr(r.conn.LocalAddr()) }
+func (r *request) RemoteAddr() rdma.Addr { return lobby.Addr(r.conn.RemoteAddr()) }
 func (r *request) Params() rdma.Params   { return paramsOf(&r.startup) }
 
 func (r *request) Open(cfg rdma.Config) (rdma.Endpoint, error) {

@@ -5,10 +5,13 @@ import (
 	"math"
 	"net"
 	"os"
+	"sync/atomic"
 	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/weft/weft/internal/race"
 )
 
 // A directSocket makes its own system calls. None of them blocks, so they skip
@@ -71,7 +74,7 @@ func (s *directSocket) read(target, tail []byte) (int, error) {
 	case errno != 0:
 		return 0, os.NewSyscallError("read", errno)
 	}
-	raceAcquire()
+	noteRead()
 	if n == 0 {
 		return 0, io.EOF
 	}
@@ -81,7 +84,7 @@ func (s *directSocket) read(target, tail []byte) (int, error) {
 const sendFlags = unix.MSG_DONTWAIT | unix.MSG_NOSIGNAL
 
 func (s *directSocket) write(vectors [][]byte) (int, error) {
-	raceRelease()
+	noteWrite()
 	var n uintptr
 	var errno unix.Errno
 	if only := vectors[0]; len(vectors) == 1 {
@@ -121,7 +124,7 @@ func vector(b []byte) unix.Iovec {
 }
 
 func (s *directSocket) closeWrite() {
-	raceRelease()
+	noteWrite()
 	_ = unix.Shutdown(int(s.fd), unix.SHUT_WR) // the reader learns of a dead socket
 }
 
@@ -134,4 +137,20 @@ func (s *directSocket) acknowledged() bool {
 	}
 	unsent, err := unix.IoctlGetUint32(int(s.fd), unix.SIOCOUTQNSD)
 	return err == nil && unsent == 0
+}
+
+// Raw system calls hide from the race detector that a write happens before the
+// read that gets its bytes. Like package syscall, we tell it through one variable.
+var socketOrder atomic.Uint32
+
+func noteWrite() {
+	if race.Enabled {
+		socketOrder.Add(1)
+	}
+}
+
+func noteRead() {
+	if race.Enabled {
+		socketOrder.Load()
+	}
 }
