@@ -1,0 +1,221 @@
+package weft
+
+import (
+	"errors"
+	"io"
+	"net"
+	"time"
+
+	"github.com/weft/weft/internal/check"
+	"github.com/weft/weft/internal/rsocket"
+	"github.com/weft/weft/rdma"
+	"github.com/weft/weft/rdma/auto"
+)
+
+// A Conn is a stream connection. It implements net.Conn, and its methods may be
+// called concurrently. It must be closed: the garbage collector does not do it.
+type Conn struct {
+	stream        *rsocket.Conn
+	network       string
+	local, remote net.Addr
+	choice        auto.Choice
+	trace         *Trace
+	watch         watchSlot
+}
+
+var (
+	_ net.Conn      = (*Conn)(nil)
+	_ io.ReaderFrom = (*Conn)(nil)
+	_ io.WriterTo   = (*Conn)(nil)
+	_ io.WriterAt   = (*Conn)(nil)
+)
+
+var errNoNagle = check.Unsupported("writes are never held back; gather small ones with WriteBuffers or a bufio.Writer")
+
+func newConn(stream *rsocket.Conn, network string, choice auto.Choice, trace *Trace) *Conn {
+	ep := stream.Endpoint()
+	c := &Conn{
+		stream: stream, network: network, choice: choice, trace: trace,
+		local: netAddr(ep.LocalAddr()), remote: netAddr(ep.RemoteAddr()),
+	}
+	if trace.Failure != nil {
+		stream.OnFailure(func(err error) { trace.Failure(c, err) })
+	}
+	return c
+}
+
+// netAddr returns the types that programs written for package net assert.
+func netAddr(a rdma.Addr) net.Addr {
+	switch {
+	case a.Path != "":
+		return &net.UnixAddr{Net: "shm", Name: a.Path}
+	case a.Native:
+		return a
+	}
+	return net.TCPAddrFromAddrPort(a.AddrPort())
+}
+
+func (c *Conn) wrap(op string, err error) error {
+	if err == nil || err == io.EOF {
+		return err
+	}
+	return &net.OpError{Op: op, Net: c.network, Source: c.local, Addr: c.remote, Err: err}
+}
+
+// Provider returns the name of the provider that carries the connection.
+func (c *Conn) Provider() string { return c.choice.Provider }
+
+// Choice also tells why each faster provider was passed over. Only the side that
+// dialled knows that.
+func (c *Conn) Choice() auto.Choice { return c.choice }
+
+// LocalAddr returns a *net.TCPAddr, or a *net.UnixAddr for a socket path, or an
+// [rdma.Addr] for native InfiniBand. The caller must not change it.
+func (c *Conn) LocalAddr() net.Addr { return c.local }
+
+// RemoteAddr is like LocalAddr.
+func (c *Conn) RemoteAddr() net.Addr { return c.remote }
+
+// Read implements net.Conn.
+func (c *Conn) Read(p []byte) (int, error) {
+	n, err := c.stream.Read(p)
+	return n, c.wrap("read", err)
+}
+
+// Write implements net.Conn. The bytes of concurrent calls do not interleave.
+func (c *Conn) Write(p []byte) (int, error) {
+	n, err := c.stream.Write(p)
+	return n, c.wrap("write", err)
+}
+
+// ReadBuffers is Read into several buffers, each filled before the next.
+func (c *Conn) ReadBuffers(buffers [][]byte) (int, error) {
+	n, err := c.stream.ReadBuffers(buffers, true)
+	return n, c.wrap("read", err)
+}
+
+// WriteBuffers is one Write of several buffers, which it leaves as they are. Use
+// it in place of net.Buffers.WriteTo, which gathers only for package net's types.
+func (c *Conn) WriteBuffers(buffers [][]byte) (int, error) {
+	n, err := c.stream.WriteBuffers(buffers, true)
+	return n, c.wrap("write", err)
+}
+
+// Peek is Read, except that the bytes stay to be read again.
+func (c *Conn) Peek(p []byte) (int, error) {
+	n, err := c.stream.Peek(p, true)
+	return n, c.wrap("read", err)
+}
+
+// TryRead is ReadBuffers that does not wait: if nothing has arrived, or another
+// goroutine is reading, the error is [ErrWouldBlock].
+func (c *Conn) TryRead(buffers ...[]byte) (int, error) {
+	n, err := c.stream.ReadBuffers(buffers, false)
+	return n, c.wrapTry("read", err)
+}
+
+// TryPeek is Peek that does not wait, as TryRead does not.
+func (c *Conn) TryPeek(p []byte) (int, error) {
+	n, err := c.stream.Peek(p, false)
+	return n, c.wrapTry("read", err)
+}
+
+// TryWrite is WriteBuffers that does not wait: it writes what there is room for,
+// and if that is not everything, the error is [ErrWouldBlock].
+func (c *Conn) TryWrite(buffers ...[]byte) (int, error) {
+	n, err := c.stream.WriteBuffers(buffers, false)
+	return n, c.wrapTry("write", err)
+}
+
+// ErrWouldBlock is returned by the Try methods where they would have to wait. It
+// is syscall.EAGAIN, and is never wrapped, so that it costs no allocation.
+var ErrWouldBlock = rsocket.ErrWouldBlock
+
+func (c *Conn) wrapTry(op string, err error) error {
+	if errors.Is(err, ErrWouldBlock) {
+		return err
+	}
+	return c.wrap(op, err)
+}
+
+// ReadFrom implements io.ReaderFrom. A regular file is read straight into the
+// transport's memory.
+func (c *Conn) ReadFrom(r io.Reader) (int64, error) {
+	n, err := c.stream.ReadFrom(r)
+	return n, c.wrapCopy("readfrom", err)
+}
+
+// WriteTo implements io.WriterTo. It hands w the transport's own memory, which on
+// shared memory a hostile peer could change while w looks at it.
+func (c *Conn) WriteTo(w io.Writer) (int64, error) {
+	n, err := c.stream.WriteTo(w)
+	return n, c.wrapCopy("writeto", err)
+}
+
+// wrapCopy passes on the other party's errors as io.Copy would: untouched.
+func (c *Conn) wrapCopy(op string, err error) error {
+	if foreign := (rsocket.ForeignError{}); errors.As(err, &foreign) {
+		return foreign.Err
+	}
+	return c.wrap(op, err)
+}
+
+// SetDeadline implements net.Conn.
+func (c *Conn) SetDeadline(t time.Time) error {
+	if err := c.SetReadDeadline(t); err != nil {
+		return err
+	}
+	return c.SetWriteDeadline(t)
+}
+
+// SetReadDeadline implements net.Conn.
+func (c *Conn) SetReadDeadline(t time.Time) error { return c.wrap("set", c.stream.SetReadDeadline(t)) }
+
+// SetWriteDeadline implements net.Conn.
+func (c *Conn) SetWriteDeadline(t time.Time) error {
+	return c.wrap("set", c.stream.SetWriteDeadline(t))
+}
+
+// CloseRead makes Read return io.EOF, and discards what the peer writes.
+func (c *Conn) CloseRead() error { return c.traceShutdown(Readable, c.stream.CloseRead()) }
+
+// CloseWrite makes the peer's Read return io.EOF after the bytes written so far.
+func (c *Conn) CloseWrite() error { return c.traceShutdown(Writable, c.stream.CloseWrite()) }
+
+func (c *Conn) traceShutdown(side Events, err error) error {
+	if err == nil && c.trace.Shutdown != nil {
+		c.trace.Shutdown(c, side)
+	}
+	return c.wrap("close", err)
+}
+
+// Close frees blocked callers and ends the connection. What was written before it
+// arrives, even if the process exits as soon as Close returns. That is usually at
+// once; if the peer's host does not take the bytes within Options.Linger, Close
+// gives up and says so.
+func (c *Conn) Close() error {
+	err := c.wrap("close", c.stream.Close())
+	if c.trace.Closed != nil && !errors.Is(err, net.ErrClosed) {
+		c.trace.Closed(c, err)
+	}
+	return err
+}
+
+// Stats counts what a connection has done so far.
+type Stats struct {
+	BytesRead, BytesWritten uint64
+	BytesPlaced             uint64 // by WriteAt
+
+	// Messages that carry bytes of the stream. A long write takes several.
+	MessagesReceived, MessagesSent uint64
+
+	// CreditWaits counts the times that a write waited for the peer to make room.
+	CreditWaits uint64
+
+	// Spins counts the waits that ended while polling, and Parks the times that a
+	// caller went to sleep.
+	Spins, Parks uint64
+}
+
+// Stats returns the counters. It works after Close too.
+func (c *Conn) Stats() Stats { return Stats(c.stream.Stats()) }

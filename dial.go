@@ -1,0 +1,141 @@
+package weft
+
+import (
+	"context"
+	"net"
+	"time"
+
+	"github.com/weft/weft/internal/rsocket"
+	"github.com/weft/weft/rdma"
+	"github.com/weft/weft/rdma/auto"
+)
+
+// A Dialer holds the options for connecting. The zero value works, and its
+// methods may be called concurrently.
+type Dialer struct {
+	// Timeout and Deadline bound a dial, as in net.Dialer. Even without them, a
+	// peer that is reached but does not answer is given up on after 5 seconds.
+	Timeout  time.Duration
+	Deadline time.Time
+
+	// LocalAddr is the source: a *net.TCPAddr, a *net.IPAddr or an [rdma.Addr].
+	LocalAddr net.Addr
+
+	// KeepAlive is the period of the probes that discover a vanished host: 15
+	// seconds by default, and none if negative. A peer's process that dies on a
+	// live host is discovered at once regardless.
+	KeepAlive time.Duration
+
+	// Resolver looks up host names. The default is net.DefaultResolver.
+	Resolver *net.Resolver
+
+	// Providers lists the providers in order of preference. The default is the
+	// result of [auto.Providers].
+	Providers []rdma.Provider
+
+	// TypeOfService and PathRecords are as in [rdma.Route].
+	TypeOfService uint8
+	PathRecords   []byte
+
+	Options Options
+}
+
+// Dial connects to address; the package's documentation lists the networks.
+func Dial(network, address string) (*Conn, error) {
+	return (&Dialer{}).DialConn(context.Background(), network, address)
+}
+
+// Dial is DialContext with no context.
+func (d *Dialer) Dial(network, address string) (net.Conn, error) {
+	return d.DialContext(context.Background(), network, address)
+}
+
+// DialContext is DialConn with the signature that net/http and others ask for.
+func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
+	c, err := d.DialConn(ctx, network, address)
+	if err != nil {
+		return nil, err
+	}
+	return c, nil
+}
+
+// DialConn connects to address. The context bounds only the dial.
+func (d *Dialer) DialConn(ctx context.Context, network, address string) (*Conn, error) {
+	trace := traceFrom(ctx)
+	if trace.DialStart != nil {
+		trace.DialStart(network, address)
+	}
+	c, err := d.dial(ctx, network, address, trace)
+	if err != nil {
+		err = &net.OpError{Op: "dial", Net: network, Source: d.LocalAddr, Addr: givenAddr{network, address}, Err: err}
+	} else if trace.Chose != nil {
+		trace.Chose(c.choice)
+	}
+	if trace.DialDone != nil {
+		trace.DialDone(c, err)
+	}
+	return c, err
+}
+
+func (d *Dialer) dial(ctx context.Context, network, address string, trace *Trace) (*Conn, error) {
+	opt := d.Options.engine(d.KeepAlive)
+	if err := opt.Validate(); err != nil {
+		return nil, err
+	}
+	local, err := sourceAddr(d.LocalAddr)
+	if err != nil {
+		return nil, err
+	}
+	if deadline := d.deadline(); !deadline.IsZero() {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithDeadline(ctx, deadline)
+		defer cancel()
+	}
+	dialer := auto.Dialer{
+		Providers: d.Providers, Resolver: d.Resolver, Config: opt.Config(),
+		Route: rdma.Route{Local: local, TypeOfService: d.TypeOfService, PathRecords: d.PathRecords},
+	}
+	var stream *rsocket.Conn
+	_, choice, err := dialer.Dial(ctx, network, address, func(ctx context.Context, ep rdma.Outgoing) (err error) {
+		stream, err = rsocket.Dial(ctx, ep, &opt)
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	return newConn(stream, network, choice, trace), nil
+}
+
+func (d *Dialer) deadline() time.Time {
+	if d.Timeout == 0 {
+		return d.Deadline
+	}
+	timeout := time.Now().Add(d.Timeout)
+	if d.Deadline.IsZero() || timeout.Before(d.Deadline) {
+		return timeout
+	}
+	return d.Deadline
+}
+
+func sourceAddr(addr net.Addr) (rdma.Addr, error) {
+	switch a := addr.(type) {
+	case nil:
+		return rdma.Addr{}, nil
+	case rdma.Addr:
+		return a, nil
+	case *net.TCPAddr:
+		return rdma.AddrFrom(a.AddrPort()), nil
+	case *net.IPAddr:
+		if a == nil {
+			return rdma.Addr{}, nil
+		}
+		return sourceAddr(&net.TCPAddr{IP: a.IP, Zone: a.Zone})
+	}
+	return rdma.Addr{}, &net.AddrError{Err: "mismatched local address type", Addr: addr.String()}
+}
+
+// givenAddr puts an address into an error as the caller wrote it.
+type givenAddr struct{ network, address string }
+
+func (a givenAddr) Network() string { return a.network }
+func (a givenAddr) String() string  { return a.address }

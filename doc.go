@@ -1,0 +1,30 @@
+// Package weft is a net.Conn over RDMA that runs on any machine: through shared
+// memory on one host, through RDMA devices where there are any, and as iWARP
+// over TCP everywhere else. On the wire it is librdmacm's rsocket, so it also
+// talks to C programs that use that.
+//
+//	ln, err := weft.Listen("rdma", ":7471")
+//	conn, err := weft.Dial("rdma", "host:7471")
+//	transport := &http.Transport{DialContext: (&weft.Dialer{}).DialContext}
+//
+// Both ends must speak it: weft does not talk to a plain TCP peer.
+//
+// # Networks and addresses
+//
+// The network "rdma" takes the fastest path that reaches the peer, and listens on
+// all of them. So do "tcp", "tcp4" and "tcp6", which lets a [Dialer] stand in for
+// a net.Dialer. The networks "shm", "verbs" and "iwarp" require that provider.
+// [Conn.Choice] tells which one a connection got, and why no faster one.
+//
+// An address is "host:port" as in package net, a socket path such as
+// "/run/app.sock" for processes that share a volume but no network, or
+// "gid:[GID]:port" for native InfiniBand.
+//
+// # Errors
+//
+// Errors are *net.OpError values around syscall.ECONNREFUSED, syscall.ECONNRESET,
+// syscall.EPIPE, os.ErrDeadlineExceeded and net.ErrClosed, to be tested with
+// errors.Is. Read returns io.EOF only if the peer closed its side. A peer that
+// dies, or exits without Close, is a reset, which is reported after the bytes
+// that it had written.
+package weft

@@ -1,0 +1,139 @@
+package pump
+
+import (
+	"runtime"
+	"runtime/metrics"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+const (
+	// DefaultSpin covers the time that a sleeping peer takes to wake and answer.
+	DefaultSpin = 80 * time.Microsecond
+
+	// pollsPerLook spreads the cost of reading the clock.
+	pollsPerLook = 4
+
+	// A spinner offers its processor to others after firstCourtesy, and then
+	// after each courtesyInterval.
+	firstCourtesy    = 2 * time.Microsecond
+	courtesyInterval = 5 * time.Microsecond
+
+	// The runtime looks at the network only when a processor is idle. While
+	// spinners hold them all, one parks this often.
+	networkInterval = time.Millisecond
+
+	maxSkips = 127
+)
+
+var epoch = time.Now()
+
+// Now returns monotonic time, for half the cost of time.Now.
+func Now() time.Duration { return time.Since(epoch) }
+
+// A backoff learns whether spinning pays: each spin in a row that fails doubles
+// the number of waits that do without.
+type backoff struct{ skips, penalty uint8 }
+
+func (b *backoff) allows() bool {
+	if b.skips == 0 {
+		return true
+	}
+	b.skips--
+	return false
+}
+
+func (b *backoff) record(paid bool) {
+	if paid {
+		b.penalty /= 2
+		return
+	}
+	b.skips = b.penalty
+	b.penalty = min(2*b.penalty+1, maxSkips)
+}
+
+// spinFor polls until w is ready, and reports false if it gave up first.
+func (p *Pump) spinFor(w *Waiter) bool {
+	if p.spin <= 0 || !w.backoff.allows() {
+		return false
+	}
+	start := Now()
+	if !processors.take(start) {
+		return false
+	}
+	ready := p.spinUntil(w, start)
+	processors.spinners.Add(-1)
+	w.backoff.record(ready)
+	return ready
+}
+
+func (p *Pump) spinUntil(w *Waiter, start time.Duration) bool {
+	courtesy := start + firstCourtesy
+	for {
+		for range pollsPerLook {
+			p.handler.Settle()
+			p.breathe()
+			if p.Poll(); w.Ready() {
+				return true
+			}
+		}
+		now := Now()
+		if now-start > p.spin {
+			return false
+		}
+		if now > courtesy {
+			p.Unlock()
+			processors.offer()
+			p.Lock()
+			courtesy = Now() + courtesyInterval
+		}
+	}
+}
+
+// processors is what the spinners of the whole process share.
+var processors = sharing{runnable: [1]metrics.Sample{{Name: "/sched/goroutines/runnable:goroutines"}}}
+
+type sharing struct {
+	spinners atomic.Int32
+	limit    atomic.Int32 // GOMAXPROCS, as of lastTurn
+	lastTurn atomic.Int64
+
+	mu       sync.Mutex
+	runnable [1]metrics.Sample
+}
+
+// take reports whether one more goroutine may spin, and if so counts it.
+func (s *sharing) take(now time.Duration) bool {
+	limit := s.limit.Load()
+	if last := s.lastTurn.Load(); (limit == 0 || now-time.Duration(last) > networkInterval) &&
+		s.lastTurn.CompareAndSwap(last, int64(now)) {
+		limit = int32(runtime.GOMAXPROCS(0))
+		s.limit.Store(limit)
+		if now-time.Duration(last) < networkInterval+DefaultSpin { // else nobody has spun lately
+			limit--
+		}
+	}
+	if s.spinners.Add(1) > limit {
+		s.spinners.Add(-1)
+		return false
+	}
+	return true
+}
+
+// offer lets others run: what we wait for may well be their work. It asks before
+// calling Gosched, which would otherwise wake an idle thread to no purpose.
+func (s *sharing) offer() {
+	wanted := false
+	if s.mu.TryLock() {
+		metrics.Read(s.runnable[:])
+		value := s.runnable[0].Value
+		wanted = value.Kind() != metrics.KindUint64 || value.Uint64() > 0
+		s.mu.Unlock()
+	}
+	if wanted {
+		runtime.Gosched()
+	} else {
+		yieldThread()
+	}
+}

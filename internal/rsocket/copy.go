@@ -1,0 +1,156 @@
+package rsocket
+
+import (
+	"errors"
+	"io"
+	"io/fs"
+
+	"github.com/weft/weft/internal/pool"
+	"github.com/weft/weft/rdma"
+)
+
+// copyBuffer is the most that ReadFrom asks of its source at once.
+const copyBuffer = 128 << 10
+
+// A ForeignError is an error of the other party to ReadFrom or WriteTo.
+type ForeignError struct{ Err error }
+
+func (e ForeignError) Error() string { return e.Err.Error() }
+
+var errBadCount = errors.New("the other end of the copy returned an impossible count")
+
+// WriteTo hands w the receive buffers themselves, until the stream ends.
+func (c *Conn) WriteTo(w io.Writer) (total int64, err error) {
+	c.reading.Lock()
+	defer c.reading.Unlock()
+	for err == nil {
+		var n int
+		n, err = c.writeOnceTo(w)
+		total += int64(n)
+	}
+	if errors.Is(err, io.EOF) {
+		err = nil
+	}
+	return total, err
+}
+
+func (c *Conn) writeOnceTo(w io.Writer) (n int, err error) {
+	c.pump.Lock()
+	defer c.pump.Unlock()
+	defer c.settle()
+	if err := c.awaitData(true); err != nil {
+		return 0, err
+	}
+	data := c.window.unread()
+	c.lend()
+	defer func() { c.takeBack(n) }() // also if w panics
+	written, err := w.Write(data[:len(data):len(data)])
+	switch {
+	case written < 0 || written > len(data):
+		return 0, ForeignError{errBadCount}
+	case err != nil:
+		return written, ForeignError{err}
+	case written < len(data):
+		return written, ForeignError{io.ErrShortWrite}
+	}
+	return written, nil
+}
+
+// ReadFrom writes all that r yields. A regular file is read straight into the
+// memory that the bytes leave from, or into the peer's. Other sources may block
+// for ever, and are not lent memory that other writers would be waiting for.
+func (c *Conn) ReadFrom(r io.Reader) (total int64, err error) {
+	direct := isRegularFile(r)
+	buf := pool.Get(copyBuffer)
+	defer pool.Put(buf)
+	for {
+		var (
+			n       int
+			readErr error
+		)
+		if direct {
+			n, readErr, err = c.readOnceInPlace(r, buf.Bytes)
+		} else if n, readErr = readInto(r, buf.Bytes); n > 0 {
+			n, err = c.Write(buf.Bytes[:n])
+		}
+		switch total += int64(n); {
+		case err != nil:
+			return total, err
+		case readErr == io.EOF:
+			return total, nil
+		case readErr != nil:
+			return total, ForeignError{readErr}
+		}
+	}
+}
+
+func readInto(r io.Reader, buf []byte) (int, error) {
+	n, err := r.Read(buf[:len(buf):len(buf)])
+	if n < 0 || n > len(buf) {
+		return 0, errBadCount
+	}
+	return n, err
+}
+
+func isRegularFile(r io.Reader) bool {
+	if limited, ok := r.(*io.LimitedReader); ok {
+		r = limited.R
+	}
+	file, ok := r.(interface{ Stat() (fs.FileInfo, error) })
+	if !ok {
+		return false
+	}
+	info, err := file.Stat()
+	return err == nil && info.Mode().IsRegular()
+}
+
+// readOnceInPlace reads to where write would copy the bytes, if there is such a
+// place, and else to fallback.
+func (c *Conn) readOnceInPlace(r io.Reader, fallback []byte) (n int, readErr, err error) {
+	c.writing.Lock()
+	defer c.writing.Unlock()
+	buf, err := c.borrowRoom()
+	if err != nil {
+		return 0, nil, err
+	}
+	defer c.returnRoom()
+	if buf == nil {
+		buf = fallback
+	}
+	if n, readErr = readInto(r, buf); n > 0 {
+		n, err = c.write(source{head: buf[:n]}, true)
+	}
+	return n, readErr, err
+}
+
+func (c *Conn) borrowRoom() ([]byte, error) {
+	t := &c.tx
+	t.Lock()
+	defer t.Unlock()
+	for c.writeError() != nil || !c.canSend() {
+		if err := c.writeError(); err != nil {
+			return nil, err
+		}
+		t.Unlock()
+		c.awaitWritable()
+		t.Lock()
+	}
+	var room []byte
+	want := int(min(t.target.length, copyBuffer))
+	if viewer, ok := c.ep.(rdma.Viewer); ok && c.queue.direct {
+		room = viewer.View(t.target.Remote, want)
+	} else if !c.queue.direct {
+		room = c.stagingRoom(want).Data
+	}
+	t.lent = true
+	c.loans.Add(1)
+	return room, nil
+}
+
+func (c *Conn) returnRoom() {
+	c.lockBoth()
+	c.tx.lent = false
+	c.payDebts()
+	c.unlockBoth()
+	c.repay()
+}

@@ -1,0 +1,129 @@
+package rsocket
+
+import (
+	"cmp"
+	"fmt"
+	"syscall"
+	"time"
+
+	"github.com/weft/weft/internal/check"
+	"github.com/weft/weft/internal/pump"
+	"github.com/weft/weft/rdma"
+)
+
+// Options tunes a connection. Zero fields take defaults; package weft's Options
+// documents them.
+type Options struct {
+	ReceiveBuffer, SendBuffer int
+	ReceiveQueue, SendQueue   int
+	Inline, MapSlots          int // negative for none
+	MaxSegment                int
+	Spin, KeepAlive, Linger   time.Duration // negative for none
+}
+
+const (
+	defaultSendQueue = 128
+	defaultCredits   = 232 // with the spare receives, a power of two
+	defaultInline    = 64
+	defaultMapSlots  = 16
+	defaultKeepAlive = 15 * time.Second
+	defaultLinger    = 5 * time.Second
+
+	// missedKeepAlives is how many periods a silent host is given.
+	missedKeepAlives = 4
+	minPeerTimeout   = 10 * time.Second
+
+	// MinBuffer and MaxBuffer bound the buffer sizes.
+	MinBuffer = 2 * initialChunk
+	MaxBuffer = 1 << 30
+
+	minSendQueue = 8
+	maxQueue     = 1<<16 - 1 - 32
+
+	maxSlots = 8
+	minSlots = 2
+)
+
+// spareReceives returns the receives kept for messages that cost no credit: an
+// announcement for each slot and as many whose buffers we took early, four
+// grants, two for ending and two for the extensions.
+func spareReceives(slots int) int { return 2*slots + 8 }
+
+// Validate reports an option that no provider could honour.
+func (o *Options) Validate() error {
+	for _, r := range []struct {
+		name            string
+		value, min, max int
+	}{
+		{"ReadBuffer", o.ReceiveBuffer, MinBuffer, MaxBuffer},
+		{"WriteBuffer", o.SendBuffer, MinBuffer, MaxBuffer},
+		{"ReceiveQueue", o.ReceiveQueue, 1, maxQueue},
+		{"SendQueue", o.SendQueue, minSendQueue, maxQueue},
+		{"Inline", max(o.Inline, 0), 1, 1 << 20},
+		{"MapSlots", max(o.MapSlots, 0), 1, MaxMapSlots},
+		{"MaxSegment", o.MaxSegment, 1, maxValue},
+	} {
+		if r.value != 0 && (r.value < r.min || r.value > r.max) {
+			return errRange(r.name, r.value, r.min, r.max)
+		}
+	}
+	return nil
+}
+
+func errRange(name string, value, low, high int) error {
+	return fmt.Errorf("%s is %d, but must be from %d to %d: %w", name, value, low, high, syscall.EINVAL)
+}
+
+// Config returns what to ask of a provider.
+func (o *Options) Config() rdma.Config {
+	cfg := rdma.Config{
+		SendQueue:    cmp.Or(o.SendQueue, defaultSendQueue),
+		ReceiveQueue: cmp.Or(o.ReceiveQueue, defaultCredits) + spareReceives(maxSlots),
+		Gather:       1,
+		Inline:       cmp.Or(o.Inline, defaultInline),
+	}
+	if o.KeepAlive >= 0 {
+		cfg.PeerTimeout = max(missedKeepAlives*min(cmp.Or(o.KeepAlive, defaultKeepAlive), 24*time.Hour), minPeerTimeout)
+	}
+	return cfg
+}
+
+// Settings holds the values that are in force.
+type Settings struct {
+	Options
+	slots int
+}
+
+// resolve fills in the defaults. Where caps fall short, a default gives way and
+// an explicit option is refused.
+func (o *Options) resolve(caps rdma.Caps) (Settings, error) {
+	s := Settings{Options: *o, slots: maxSlots}
+	if caps.ReceiveQueue < cmp.Or(o.ReceiveQueue, maxSlots)+spareReceives(maxSlots) {
+		s.slots = minSlots
+	}
+	credits := caps.ReceiveQueue - spareReceives(s.slots)
+	for _, r := range []struct {
+		name       string
+		need, have int
+	}{
+		{"SendQueue", cmp.Or(o.SendQueue, minSendQueue), caps.SendQueue},
+		{"ReceiveQueue", cmp.Or(o.ReceiveQueue, 1), credits},
+		{"Inline", o.Inline, caps.Inline},
+		{"MaxSegment", o.MaxSegment, caps.MaxTransfer},
+	} {
+		if r.need > r.have {
+			return s, check.Unsupported("%s must be %d, but this path allows only %d", r.name, r.need, max(r.have, 0))
+		}
+	}
+	s.SendQueue = min(cmp.Or(o.SendQueue, defaultSendQueue), caps.SendQueue)
+	s.ReceiveQueue = min(cmp.Or(o.ReceiveQueue, defaultCredits), credits)
+	s.ReceiveBuffer = cmp.Or(o.ReceiveBuffer, max(caps.Window, MinBuffer))
+	s.SendBuffer = cmp.Or(o.SendBuffer, max(caps.Window, MinBuffer))
+	s.Inline = max(min(cmp.Or(o.Inline, caps.Inline), caps.Inline), 0)
+	s.MapSlots = roundMapSlots(max(cmp.Or(o.MapSlots, defaultMapSlots), 0))
+	s.MaxSegment = cmp.Or(o.MaxSegment, max(min(caps.Stride, caps.MaxTransfer, maxValue), 1))
+	s.Spin = cmp.Or(o.Spin, pump.DefaultSpin)
+	s.KeepAlive = cmp.Or(o.KeepAlive, defaultKeepAlive)
+	s.Linger = cmp.Or(o.Linger, defaultLinger)
+	return s, nil
+}

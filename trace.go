@@ -1,0 +1,56 @@
+package weft
+
+import (
+	"context"
+	"net"
+
+	"github.com/weft/weft/rdma/auto"
+)
+
+// A Trace is a set of hooks, any of which may be nil. One that is in the context
+// of a dial or a listen also follows the connections that come of it. Hooks may be
+// called concurrently, and never from Read or Write.
+type Trace struct {
+	// DialStart is called before the address is resolved, and DialDone with the result.
+	DialStart func(network, address string)
+	DialDone  func(c *Conn, err error)
+
+	// Chose is called when a dial has settled on a provider.
+	Chose func(auto.Choice)
+
+	// ListenDone is called with the result of a listen.
+	ListenDone func(l *Listener, err error)
+
+	// Accepted is called when a listener has finished a handshake, which is
+	// before Accept returns the connection.
+	Accepted func(c *Conn)
+
+	// Refused is called when a listener has turned down a request, for what the
+	// peer sent or for want of means such as locked memory.
+	Refused func(peer net.Addr, err error)
+
+	// Shutdown is called after CloseRead, with Readable, or CloseWrite, with Writable.
+	Shutdown func(c *Conn, side Events)
+
+	// Closed is called with the result of Close.
+	Closed func(c *Conn, err error)
+
+	// Failure is called once if the connection breaks, even if nobody is using it.
+	Failure func(c *Conn, err error)
+}
+
+type traceKey struct{}
+
+// WithTrace returns a context that carries trace, in place of any that ctx does.
+func WithTrace(ctx context.Context, trace *Trace) context.Context {
+	return context.WithValue(ctx, traceKey{}, trace)
+}
+
+var noTrace Trace
+
+func traceFrom(ctx context.Context) *Trace {
+	if trace, _ := ctx.Value(traceKey{}).(*Trace); trace != nil {
+		return trace
+	}
+	return &noTrace
+}
