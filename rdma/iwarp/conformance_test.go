@@ -8,8 +8,6 @@ import (
 	"github.com/weft/weft/rdma/rdmatest"
 )
 
-var loopback = rdma.Addr{IP: netip.AddrFrom4([4]byte{127, 0, 0, 1})}
-
 func TestConformance(t *testing.T) {
 	for name, p := range map[string]Provider{
 		"default":    {},
@@ -20,4 +18,17 @@ func TestConformance(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) { rdmatest.TestProvider(t, p, loopback) })
 	}
+	t.Run("IPv6", func(t *testing.T) {
+		addr := rdma.Addr{IP: netip.IPv6Loopback()}
+		needIPv6(t)
+		rdmatest.TestProvider(t, Provider{}, addr)
+	})
+}
+
+func needIPv6(t *testing.T) {
+	l, err := Provider{}.Listen(t.Context(), rdma.Addr{IP: netip.IPv6Loopback()}, rdma.ListenOptions{})
+	if err != nil {
+		t.Skipf("this machine has no IPv6 loopback: %v", err)
+	}
+	must(t, l.Close())
 }

@@ -32,8 +32,10 @@ func (p *placement) insideMessage() bool {
 	return p.streaming || p.inSend || p.inWrite || p.inResponse
 }
 
-// errStalled means that parsing needs more input, or a receive.
-var errStalled = errors.New("stalled")
+// stalled means that parsing needs more input, or a receive.
+type stalled struct{}
+
+func (stalled) Error() string { return "stalled" }
 
 // parse acts on as much of the input as it can.
 func (r *receiver) parse() {
@@ -44,19 +46,17 @@ func (r *receiver) parse() {
 		} else {
 			err = r.beginFrame()
 		}
-		if err == nil {
-			continue
-		}
-		if err == errStalled { //nolint:errorlint // never wrapped, and this is the data path
+		switch err := err.(type) { //nolint:errorlint // a wrapped Cause is the peer's, and must not be answered
+		case nil:
+		case stalled:
 			return
-		}
-		culprit := r.input.data
-		if r.streaming {
-			culprit = r.header.Append(nil)
-		}
-		if cause, ok := errors.AsType[iwarpwire.Cause](err); ok {
-			r.fail(cause, culprit)
-		} else {
+		case iwarpwire.Cause:
+			if r.streaming {
+				r.fail(err, r.header.Append(nil))
+			} else {
+				r.fail(err, r.input.data)
+			}
+		default:
 			r.endpoint.end(err, nil)
 		}
 	}
@@ -71,8 +71,8 @@ func (r *receiver) fail(cause iwarpwire.Cause, culprit []byte) {
 // beginFrame handles a frame that is all there, or starts to stream one.
 func (r *receiver) beginFrame() error {
 	e, h, input := r.endpoint, &r.header, r.input.data
-	if err := h.Parse(input); err == iwarpwire.ErrShort { //nolint:errorlint // as in parse
-		return errStalled
+	if err := h.Parse(input); err == iwarpwire.ErrShort { //nolint:errorlint // never wrapped, and this is the data path
+		return stalled{}
 	} else if err != nil {
 		return err
 	}
@@ -85,7 +85,7 @@ func (r *receiver) beginFrame() error {
 	if len(input) < h.FrameSize() {
 		// With a CRC nothing is believed, let alone placed, until it has passed.
 		if e.terms.crc || h.Payload <= rdma.AtomicWriteSize || h.Op == iwarpwire.OpTerminate || r.deaf {
-			return errStalled
+			return stalled{}
 		}
 		target, err := r.locate()
 		if err != nil || r.deaf {
@@ -108,7 +108,7 @@ func (r *receiver) continueFrame() error {
 	n := copy(r.target, r.input.data)
 	r.target, r.input.data = r.target[n:], r.input.data[n:]
 	if len(r.target) > 0 || len(r.input.data) < r.header.TrailerSize() {
-		return errStalled
+		return stalled{}
 	}
 	if err := r.endFrame(); err != nil {
 		return err
@@ -248,7 +248,7 @@ func (r *receiver) noReceive() error {
 		return iwarpwire.NoBuffer
 	}
 	r.awaitReceive()
-	return errStalled
+	return stalled{}
 }
 
 func (r *receiver) endSend() error {

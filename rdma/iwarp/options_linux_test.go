@@ -1,0 +1,53 @@
+package iwarp
+
+import (
+	"net/netip"
+	"syscall"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/weft/weft/rdma"
+)
+
+func wantOption(t *testing.T, c syscall.Conn, level, option, want int) {
+	t.Helper()
+	raw, err := c.SyscallConn()
+	must(t, err)
+	var got int
+	must(t, raw.Control(func(fd uintptr) { got, err = unix.GetsockoptInt(int(fd), level, option) }))
+	if err != nil || got != want {
+		t.Errorf("option %d of level %d is %d, %v; want %d", option, level, got, err, want)
+	}
+}
+
+func TestDialOptions(t *testing.T) {
+	l, spare := listen(t, Provider{}), listen(t, Provider{})
+	must(t, spare.Close())
+	local := rdma.Addr{IP: netip.AddrFrom4([4]byte{127, 0, 0, 2}), Port: spare.Addr().Port}
+	route := rdma.Route{Remote: l.Addr(), Local: local, TypeOfService: 0x28}
+	a := resolve(t, Provider{}, route, rdma.Config{PeerTimeout: 7 * time.Second})
+	if b := join(t, a, l); a.LocalAddr() != local || b.RemoteAddr() != local {
+		t.Errorf("the source is %v and is seen as %v, want %v", a.LocalAddr(), b.RemoteAddr(), local)
+	}
+	s := a.(*outgoing).socket
+	wantOption(t, s, unix.IPPROTO_IP, unix.IP_TOS, 0x28)
+	wantOption(t, s, unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, 7000)
+	wantOption(t, s, unix.IPPROTO_TCP, unix.TCP_NODELAY, 1)
+	wantOption(t, s, unix.SOL_SOCKET, unix.SO_KEEPALIVE, 1)
+	wantOption(t, s, unix.SOL_SOCKET, unix.SO_PROTOCOL, unix.IPPROTO_TCP)
+}
+
+func TestListenOptions(t *testing.T) {
+	needIPv6(t)
+	for on, opt := range []rdma.ListenOptions{{}, {IPv6Only: true, NoReuseAddr: true}} {
+		l, err := Provider{}.Listen(t.Context(), rdma.Addr{IP: netip.IPv6Unspecified()}, opt)
+		must(t, err)
+		holder := l.(syscall.Conn)
+		wantOption(t, holder, unix.IPPROTO_IPV6, unix.IPV6_V6ONLY, on)
+		wantOption(t, holder, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1-on)
+		wantOption(t, holder, unix.SOL_SOCKET, unix.SO_PROTOCOL, unix.IPPROTO_TCP)
+		must(t, l.Close())
+	}
+}
