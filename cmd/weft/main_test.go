@@ -1,0 +1,73 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"os"
+	"os/exec"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/spf13/cobra"
+)
+
+// asCommand makes the test binary stand in for weft, in children too.
+const asCommand = "WEFT_TEST_AS_COMMAND"
+
+func TestMain(m *testing.M) {
+	if os.Getenv(asCommand) != "" {
+		main()
+		return
+	}
+	os.Exit(m.Run())
+}
+
+func command(t *testing.T, args ...string) *exec.Cmd {
+	ctx, cancel := context.WithTimeout(t.Context(), 2*time.Minute)
+	t.Cleanup(cancel)
+	cmd := exec.CommandContext(ctx, os.Args[0], args...)
+	cmd.Env = append(os.Environ(), asCommand+"=1", "GORACE=atexit_sleep_ms=0")
+	return cmd
+}
+
+// succeed runs cmd, which must leave stderr empty, and returns its stdout.
+func succeed(t *testing.T, cmd *exec.Cmd) []byte {
+	t.Helper()
+	var stderr bytes.Buffer
+	cmd.Stderr = &stderr
+	stdout, err := cmd.Output()
+	if err != nil || stderr.Len() > 0 {
+		t.Fatalf("weft %v: %v\n%s", cmd.Args[1:], err, &stderr)
+	}
+	return stdout
+}
+
+// fail runs cmd, which must fail with one line that holds want.
+func fail(t *testing.T, cmd *exec.Cmd, want string) {
+	t.Helper()
+	var stderr strings.Builder
+	cmd.Stderr = &stderr
+	stdout, err := cmd.Output()
+	line := stderr.String()
+	if err == nil || len(stdout) > 0 || strings.Count(line, "\n") != 1 || !strings.HasPrefix(line, "weft: ") || !strings.Contains(line, want) {
+		t.Errorf("weft %v: got %v, stdout %q and stderr %q, want one line with %q", cmd.Args[1:], err, stdout, line, want)
+	}
+}
+
+func TestEveryCommandHasAnExample(t *testing.T) {
+	var visit func(*cobra.Command)
+	visit = func(cmd *cobra.Command) {
+		if cmd.Short == "" || !strings.Contains(cmd.Example, cmd.CommandPath()) {
+			t.Errorf("%q lacks a summary or an example", cmd.CommandPath())
+		}
+		for _, sub := range cmd.Commands() {
+			visit(sub)
+		}
+	}
+	visit(newRootCommand())
+}
+
+func TestUnknownCommand(t *testing.T) {
+	fail(t, command(t, "bnech"), "bench")
+}

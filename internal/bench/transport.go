@@ -1,0 +1,134 @@
+package bench
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/weft/weft"
+	"github.com/weft/weft/rdma"
+)
+
+// Auto stands for every provider that is available.
+const Auto = "auto"
+
+// baseline is the transport that the others are compared with.
+const baseline = "tcp"
+
+var providers = []string{"shm", "verbs", "iwarp"}
+
+// dialTimeout bounds a dial, and the server's first answer.
+const dialTimeout = 10 * time.Second
+
+// chooseProviders returns the providers that a choice stands for.
+func chooseProviders(choice string) ([]string, error) {
+	switch {
+	case choice == Auto || choice == "":
+		return providers, nil
+	case slices.Contains(providers, choice):
+		return []string{choice}, nil
+	}
+	return nil, fmt.Errorf("unknown provider %q: choose from %s, %s", choice, Auto, strings.Join(providers, ", "))
+}
+
+// A transport is one way to reach the server.
+type transport struct {
+	Name    string // "tcp", "unix" or a provider
+	Address string
+}
+
+func (t transport) dial(ctx context.Context) (net.Conn, error) {
+	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
+	defer cancel()
+	if slices.Contains(providers, t.Name) {
+		return new(weft.Dialer).DialContext(ctx, t.Name, t.Address)
+	}
+	return new(net.Dialer).DialContext(ctx, t.Name, t.Address)
+}
+
+// Addresses says where a server listens.
+type Addresses struct {
+	TCP  string `json:"tcp"`
+	Weft string `json:"weft"`
+	Unix string `json:"unix,omitempty"`
+}
+
+func (a Addresses) transport(name string) transport {
+	switch name {
+	case baseline:
+		return transport{name, a.TCP}
+	case "unix":
+		return transport{name, a.Unix}
+	}
+	return transport{name, a.Weft}
+}
+
+// discover asks the server at a TCP address where it listens for weft.
+func discover(ctx context.Context, address string) (Addresses, error) {
+	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
+	defer cancel()
+	c, err := connect(ctx, transport{baseline, address}.dial)
+	if err != nil {
+		return Addresses{}, fmt.Errorf("%w: is \"weft bench --listen\" running there?", err)
+	}
+	defer c.close()
+	r, err := c.ask(opReport)
+	if err != nil {
+		return Addresses{}, fmt.Errorf("%s does not answer as \"weft bench --listen\" does: %w", address, cause(ctx, err))
+	}
+	// A name may have several addresses; all transports must use the same one.
+	reached := c.conn.RemoteAddr().String()
+	host, _, err := net.SplitHostPort(reached)
+	return Addresses{TCP: reached, Weft: net.JoinHostPort(host, fmt.Sprint(r.weftPort))}, err
+}
+
+// A Skip is a provider that could not be measured.
+type Skip struct {
+	Provider string `json:"provider"`
+	Reason   string `json:"reason"`
+}
+
+// reachable returns the names of the transports that reach the server, the
+// baseline first. At least one of the candidate providers must.
+func reachable(ctx context.Context, at Addresses, candidates []string, remote bool) (names []string, skipped []Skip, err error) {
+	names = []string{baseline}
+	if at.Unix != "" {
+		names = append(names, "unix")
+	}
+	var reasons []string
+	for _, name := range candidates {
+		conn, err := at.transport(name).dial(ctx)
+		switch {
+		case err == nil:
+			_ = conn.Close()
+			names = append(names, name)
+			continue
+		case ctx.Err() != nil:
+			return nil, nil, context.Cause(ctx)
+		case !remote && !errors.Is(err, rdma.ErrUnavailable): // another host may well lack what this one has
+			return nil, nil, err
+		}
+		if op, ok := errors.AsType[*net.OpError](err); ok {
+			err = op.Err
+		}
+		reason := strings.TrimPrefix(err.Error(), name+": ")
+		skipped = append(skipped, Skip{name, reason})
+		reasons = append(reasons, name+": "+reason)
+	}
+	if len(skipped) == len(candidates) {
+		return nil, nil, fmt.Errorf("no provider reaches %s: %s", at.Weft, strings.Join(reasons, "; "))
+	}
+	return names, skipped, nil
+}
+
+// cause prefers the reason for which ctx ended to the error that this led to.
+func cause(ctx context.Context, err error) error {
+	if err != nil && ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	return err
+}
