@@ -50,9 +50,11 @@ func (o Opcode) queue() uint32 {
 
 const (
 	// MaxSentFrame is the largest FPDU without padding that RFC 5044 lets a
-	// sender make, and MaxFrame the largest that the length field can describe.
+	// sender make.
 	MaxSentFrame = 64772
-	MaxFrame     = 65544
+
+	// MaxFrame is the largest FPDU that the length field can describe.
+	MaxFrame = 65544
 
 	// ReadRequestSize is the payload of a Read Request.
 	ReadRequestSize = 28

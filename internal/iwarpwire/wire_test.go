@@ -120,7 +120,7 @@ func TestStartupVectors(t *testing.T) {
 		if got, missing, err := ParseStartup(append(wire, "next"...), v.key); missing != 0 || err != nil || !reflect.DeepEqual(got, v.startup) {
 			t.Errorf("%x: parsed as %+v, %d, %v", wire, got, missing, err)
 		}
-		for n := range len(wire) {
+		for n := range wire {
 			if _, missing, err := ParseStartup(wire[:n], v.key); err != nil || missing < 1 || n+missing > len(wire) {
 				t.Errorf("%x: its first %d bytes give %d, %v", wire, n, missing, err)
 			}

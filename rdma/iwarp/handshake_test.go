@@ -269,7 +269,7 @@ func TestCloseDuringConnect(t *testing.T) {
 	waiting := background(func() error { ep.Wait(); return nil })
 	must(t, ep.Close())
 	mustBe(t, <-dialling, net.ErrClosed)
-	<-waiting
+	must(t, <-waiting)
 	_, err := p.Read(make([]byte, 1))
 	mustBe(t, err, io.EOF)
 }
