@@ -256,7 +256,7 @@ func idle(ctx context.Context, t trial) ([]float64, error) {
 		}
 	}
 	window := min(t.budget, maxIdleTime)
-	rest(window / 4)
+	rest(min(2*window, 2*time.Second)) // connections tidy up once when they fall quiet
 	s, err := t.measure(func() (int, error) { rest(window); return 0, nil })
 	if err != nil {
 		return nil, err
