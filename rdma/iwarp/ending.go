@@ -156,13 +156,25 @@ func (e *endpoint) beginShutdown() error {
 	return nil
 }
 
+// awaitDelivery waits for the peer's FIN, or for its host's acknowledgement. That
+// is proof enough on Linux, but other kernels drop unread input if the peer writes
+// to us after we are gone. So another host is given a while to send its FIN too.
 func (e *endpoint) awaitDelivery(ctx context.Context) error {
+	grace := linger
+	if e.LocalAddr().IP == e.RemoteAddr().IP {
+		grace = 0
+	}
+	var acknowledged time.Time
 	for start := time.Now(); ; {
 		result := e.receive(untilNews)
-		if done, err := e.shutdownResult(); done {
+		if acknowledged.IsZero() && e.tx.acknowledged() {
+			acknowledged = time.Now()
+		}
+		enough := !acknowledged.IsZero() && (time.Since(acknowledged) >= grace || ctx.Err() != nil)
+		if done, err := e.shutdownResult(enough); done {
 			return err
 		}
-		if err := ctx.Err(); err != nil {
+		if err := ctx.Err(); err != nil && acknowledged.IsZero() {
 			return err
 		}
 		if waited := time.Since(start); waited < shutdownSpin || result != drained {
@@ -173,8 +185,7 @@ func (e *endpoint) awaitDelivery(ctx context.Context) error {
 	}
 }
 
-func (e *endpoint) shutdownResult() (done bool, err error) {
-	acknowledged := e.tx.acknowledged()
+func (e *endpoint) shutdownResult(acknowledged bool) (done bool, err error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	switch {
@@ -183,7 +194,7 @@ func (e *endpoint) shutdownResult() (done bool, err error) {
 	case e.delivered:
 		return true, nil
 	case e.err == nil:
-		return acknowledged && e.writeErr == nil, nil
+		return acknowledged, e.writeErr
 	case !errors.Is(e.err, io.EOF) && !errors.Is(e.err, net.ErrClosed):
 		return true, e.err
 	case !e.ledger.allFinished():
@@ -215,7 +226,7 @@ func (e *endpoint) Close() error {
 
 	e.mu.Lock()
 	e.ledger = ledger{}
-	done := e.outputDone && (e.inputDone || e.delivered)
+	done := e.inputDone && e.outputDone
 	if !done {
 		e.lingering = time.AfterFunc(linger, e.release)
 	}

@@ -151,6 +151,27 @@ func TestStalledPeer(t *testing.T) {
 	})
 }
 
+// The peer here sends messages that have no receive, and on Linux never closes.
+func TestShutdownOutlastsLateMessage(t *testing.T) {
+	eachSocket(t, func(t *testing.T, provider Provider) {
+		leak.Check(t)
+		p, ep := scripted(t, listen(t, provider))
+		post(t, ep, rdma.Work{Op: rdma.OpRead}, inlineSend(junk))
+		leaving := background(func() error { return ep.Shutdown(bounded(t)) })
+		p.frame()
+		p.frame()
+		p.send(sendHeader(1), noise(1, 60_000))
+		p.send(sendHeader(2), nil)
+		p.send(wire.Header{Op: wire.OpReadResponse, Last: true}, nil)
+		p.finished()
+		if provider.portable || runtime.GOOS != "linux" {
+			must(t, p.CloseWrite())
+		}
+		must(t, <-leaving)
+		mustBe(t, end(t, ep), net.ErrClosed)
+	})
+}
+
 func TestLateReceive(t *testing.T) {
 	eachSocket(t, func(t *testing.T, provider Provider) {
 		leak.Check(t)

@@ -1,6 +1,7 @@
 package iwarp
 
 import (
+	"net"
 	"net/netip"
 	"syscall"
 	"testing"
@@ -8,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	wire "github.com/weft/weft/internal/iwarpwire"
 	"github.com/weft/weft/rdma"
 )
 
@@ -49,5 +51,19 @@ func TestListenOptions(t *testing.T) {
 		wantOption(t, holder, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1-on)
 		wantOption(t, holder, unix.SOL_SOCKET, unix.SO_PROTOCOL, unix.IPPROTO_TCP)
 		must(t, l.Close())
+	}
+}
+
+func TestShutdownWaitsForAnotherHost(t *testing.T) {
+	l := listen(t, Provider{})
+	conn, err := net.DialTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 2)}, net.TCPAddrFromAddrPort(l.Addr().AddrPort()))
+	p := newPeer(t, conn, err)
+	p.write(enhanced.Append(nil, wire.Request))
+	r, ep := open(t, l)
+	must(t, r.Accept(bounded(t), twoReads))
+	start := time.Now()
+	must(t, ep.Shutdown(bounded(t)))
+	if time.Since(start) < linger {
+		t.Error("Shutdown gave the peer no time to close")
 	}
 }
