@@ -1,0 +1,15 @@
+//go:build linux && (amd64 || arm64) && !noverbs
+
+package verbs
+
+import (
+	"testing"
+
+	"github.com/weft/weft/internal/lab"
+	"github.com/weft/weft/rdma"
+	"github.com/weft/weft/rdma/rdmatest"
+)
+
+func TestConformance(t *testing.T) {
+	lab.Each(t, func(t *testing.T, d lab.Device) { rdmatest.TestProvider(t, Provider{}, rdma.Addr{IP: d.IP}) })
+}

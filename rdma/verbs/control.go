@@ -1,0 +1,165 @@
+//go:build linux && (amd64 || arm64) && !noverbs
+
+package verbs
+
+import (
+	"context"
+	"errors"
+	"net"
+	"syscall"
+
+	"github.com/weft/weft/internal/ibv"
+	"github.com/weft/weft/internal/park"
+	"github.com/weft/weft/rdma"
+)
+
+// controlFlag marks the ID of the provider's own work. The rest of the ID is the
+// number of the caller's work before it, which its completion vouches for.
+const controlFlag = 1 << 63
+
+// drain stops further posts and waits until those so far are finished.
+func (e *endpoint) drain(ctx context.Context) error {
+	q := &e.send
+	q.Lock()
+	q.draining = true
+	last := q.posted.Load()
+	// On iWARP a completion says only that TCP has the data, and a reset could
+	// still discard it. The answer to a Read proves arrival.
+	prove := e.device.iwarp && q.mayRead && last > 0
+	signalled := q.lastAsked == last
+	q.Unlock()
+
+	if prove || !signalled {
+		probe := rdma.Work{Op: rdma.OpWrite, Signal: true}
+		if prove {
+			probe.Op = rdma.OpRead
+		}
+		// If the connection ends first, the caller's work may still have finished.
+		err := e.runControl(ctx, func(id uint64) error { return e.encode(&probe, id) })
+		if !errors.Is(err, syscall.ECONNRESET) && !errors.Is(err, net.ErrClosed) {
+			return err
+		}
+	}
+	return e.exclusively(ctx, func() error {
+		return e.await(ctx, func() bool { return e.poll.finished >= last })
+	})
+}
+
+// exclusively runs f as the only one to post or await the provider's own work.
+func (e *endpoint) exclusively(ctx context.Context, f func() error) error {
+	select {
+	case e.control <- struct{}{}:
+	default:
+		select {
+		case e.control <- struct{}{}:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+	defer func() { <-e.control }()
+	return f()
+}
+
+// runControl posts the one signalled request that encode adds to the batch, and
+// waits for it. If ctx ends first, the caller must end the connection.
+func (e *endpoint) runControl(ctx context.Context, encode func(id uint64) error) error {
+	return e.exclusively(ctx, func() error {
+		e.poll.Lock()
+		e.poll.controlDone = false
+		e.poll.Unlock()
+		if err := e.postControl(encode); err != nil {
+			return err
+		}
+		err := e.await(ctx, func() bool { return e.poll.controlDone })
+		if err != nil {
+			e.halted.Store(true) // the place is still taken
+		}
+		return err
+	})
+}
+
+func (e *endpoint) postControl(encode func(id uint64) error) error {
+	q := &e.send
+	q.Lock()
+	defer q.Unlock()
+	if e.halted.Load() {
+		return e.refusal()
+	}
+	q.batch.Reset()
+	if err := encode(controlFlag | q.posted.Load()); err != nil {
+		return err
+	}
+	return e.postBatch()
+}
+
+// await waits until done, which runs under the poll lock, holds. A caller may be
+// in Wait at the same time, so it parks on a second descriptor for the channel.
+// What it collects stays queued for Poll.
+func (e *endpoint) await(ctx context.Context, done func() bool) error {
+	q := &e.poll
+	q.Lock()
+	defer q.Unlock()
+	if q.end == nil {
+		e.collectAll()
+	}
+	if q.end == nil && !done() {
+		if err := e.parkUntil(ctx, done); err != nil {
+			return err
+		}
+	}
+	switch {
+	case done():
+		return nil
+	case q.end != nil:
+		return e.refusal()
+	}
+	return ctx.Err()
+}
+
+// parkUntil lets go of the poll lock while it waits.
+func (e *endpoint) parkUntil(ctx context.Context, done func() bool) error {
+	q := &e.poll
+	fd, err := duplicate(e.channel.FD)
+	if err != nil {
+		return err
+	}
+	file, _, err := pollable(fd, e.device.name)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	second := new(park.Watcher)
+	err = second.Init(file, func(uintptr) bool {
+		q.Lock()
+		defer q.Unlock()
+		return e.watch(&e.watcher, done)
+	}, nil)
+	if err != nil {
+		return err
+	}
+	defer context.AfterFunc(ctx, second.Wake)()
+
+	q.second = second
+	for q.end == nil && !done() && ctx.Err() == nil {
+		q.Unlock()
+		second.Wait()
+		q.Lock()
+	}
+	q.second = nil
+	return nil
+}
+
+// bind makes the window of r usable by the peer, and returns its key.
+func (e *endpoint) bind(ctx context.Context, r *region, access uint32) (key uint32, err error) {
+	err = e.runControl(ctx, func(id uint64) error {
+		// The queue pair is alive, and with it the window and the region.
+		key = r.window.RKey&^0xff | (r.window.RKey+1)&0xff // only the low byte is ours to choose
+		*e.send.batch.Add() = ibv.SendWR{
+			ID: id, Opcode: ibv.OpBind, Flags: ibv.SendSignal,
+			Window: r.window, WindowKey: key, Region: r.mr,
+			BindAddr: r.address(), BindLength: uint64(len(r.data)), BindAccess: access,
+		}
+		return nil
+	})
+	return key, err
+}

@@ -1,0 +1,254 @@
+//go:build linux && (amd64 || arm64) && !noverbs
+
+package verbs
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+	"sync/atomic"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/weft/weft/internal/check"
+	"github.com/weft/weft/internal/ibv"
+	"github.com/weft/weft/rdma"
+)
+
+// The vendors that the kernel's software drivers report.
+const (
+	vendorSoftIWARP = 0x626d74
+	vendorSoftRoCE  = 0xffffff
+)
+
+var errRemoved = check.Unavailable("the RDMA device was removed: %w", syscall.ENODEV)
+
+// A device is a context that librdmacm has opened, and its asynchronous events.
+type device struct {
+	hub     *hub
+	context *ibv.Context
+	name    string
+	limits  *ibv.DeviceAttr
+	iwarp   bool
+	siw     bool
+	rxe     bool
+
+	async   *os.File
+	reading sync.Mutex    // held from reading an event until its cause is noted
+	vector  atomic.Uint32 // spreads completion queues over the device's interrupts
+
+	// sentinel is an idle ID that hears of the device's removal when no other
+	// would, as under a wildcard listener. It may be nil.
+	sentinel *ibv.ID
+
+	// Guarded by registry.
+	members  map[*handle]struct{}
+	elements map[uintptr]*endpoint // by queue pair and by completion queue
+	removed  bool
+}
+
+// attach joins h to the device that its ID is bound to.
+func (h *handle) attach() (*device, error) {
+	registry.Lock()
+	defer registry.Unlock()
+	d := h.hub.devices[h.id.Context]
+	if d == nil {
+		var err error
+		if d, err = openDevice(h.hub, h.id.Context, h.id.Local.Addr()); err != nil {
+			return nil, err
+		}
+		h.hub.devices[d.context] = d
+	}
+	if d.removed {
+		return nil, errRemoved
+	}
+	h.device, d.members[h] = d, struct{}{}
+	return d, nil
+}
+
+func openDevice(h *hub, context *ibv.Context, at rdma.Addr) (*device, error) {
+	name := context.Device.Name()
+	limits, err := context.Query()
+	if err != nil {
+		return nil, check.Unavailable("querying RDMA device %s: %w", name, err)
+	}
+	fd, err := duplicate(context.AsyncFD)
+	if err != nil {
+		return nil, err
+	}
+	async, raw, err := pollable(fd, name)
+	if err != nil {
+		return nil, err
+	}
+	d := &device{
+		hub: h, context: context, name: name, limits: limits, async: async,
+		iwarp:    context.Device.Transport == ibv.TransportIWARP,
+		siw:      limits.Vendor == vendorSoftIWARP,
+		rxe:      limits.Vendor == vendorSoftRoCE,
+		sentinel: bindSentinel(h, context, at),
+		members:  make(map[*handle]struct{}),
+		elements: make(map[uintptr]*endpoint),
+	}
+	go func() { _ = raw.Read(func(uintptr) bool { return !errors.Is(d.readEvents(), syscall.EAGAIN) }) }()
+	return d, nil
+}
+
+func duplicate(fd int32) (int, error) {
+	second, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+	return second, os.NewSyscallError("fcntl", err)
+}
+
+func bindSentinel(h *hub, context *ibv.Context, at rdma.Addr) *ibv.ID {
+	at.Port = 0
+	local, err := ibv.NewSockaddr(at)
+	if err != nil {
+		return nil
+	}
+	id, err := h.channel.CreateID()
+	if err != nil {
+		return nil
+	}
+	if id.Bind(local) != nil || id.Context != context {
+		// Destroying waits for the hub, which may be waiting for the registry.
+		h.users++
+		go (&handle{hub: h, id: id}).close()
+		return nil
+	}
+	return id
+}
+
+// retire reports whether the caller, who holds the registry, must now close d
+// and then release the hub.
+func (d *device) retire() bool {
+	if len(d.members) > 0 || d.sentinel != nil && !d.removed || d.hub.devices[d.context] != d {
+		return false
+	}
+	delete(d.hub.devices, d.context)
+	d.hub.users++ // the sentinel needs the channel until close
+	return true
+}
+
+func (d *device) close() {
+	_ = d.async.Close()
+	if d.removed {
+		d.surrender()
+	}
+	if d.sentinel != nil {
+		_ = d.sentinel.Destroy() // there is no second way to free it
+	}
+}
+
+// surrender lets the kernel finish removing the device. With the software
+// drivers that waits until the context's descriptors are closed, but librdmacm
+// closes them only on meeting a new device. So inert ones take their numbers.
+func (d *device) surrender() {
+	inert, err := unix.Open("/", unix.O_PATH|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return
+	}
+	defer unix.Close(inert)
+	for _, fd := range []int32{d.context.AsyncFD, d.context.CommandFD} {
+		_ = unix.Dup3(inert, int(fd), unix.O_CLOEXEC) // at worst, removal waits for us to exit
+	}
+}
+
+// remove makes everything on the device let go of it.
+func (d *device) remove() {
+	registry.Lock()
+	var owners []owner
+	if !d.removed && d.hub.devices[d.context] == d {
+		d.removed = true
+		for h := range d.members {
+			owners = append(owners, h.owner)
+		}
+	}
+	unused := d.retire()
+	registry.Unlock()
+	for _, o := range owners {
+		o.abandon(errRemoved)
+	}
+	if unused {
+		d.close()
+		d.hub.release()
+	}
+}
+
+// watch routes the events of a queue to e or, if e is nil, to nobody.
+func (d *device) watch(element uintptr, e *endpoint) {
+	registry.Lock()
+	defer registry.Unlock()
+	if e == nil {
+		delete(d.elements, element)
+	} else {
+		d.elements[element] = e
+	}
+}
+
+// readEvents handles asynchronous events until reading one fails.
+func (d *device) readEvents() error {
+	d.reading.Lock()
+	defer d.reading.Unlock()
+	var (
+		failed []*endpoint
+		err    error
+	)
+	for err == nil {
+		err = d.context.NextAsync(func(ev *ibv.AsyncEvent) { failed = append(failed, d.blame(ev)...) })
+	}
+	if len(failed) > 0 {
+		go func() {
+			for _, e := range failed {
+				e.stop()
+			}
+		}()
+	}
+	return err
+}
+
+// blame notes the cause on each endpoint that ev ends, and returns them.
+func (d *device) blame(ev *ibv.AsyncEvent) []*endpoint {
+	registry.Lock()
+	defer registry.Unlock()
+	var cause error
+	switch ev.Type {
+	case ibv.AsyncEstablished: // data overtook the last step of the handshake
+		if e := d.elements[ev.Element]; e != nil {
+			_ = e.handle.id.NotifyEstablished() // fails if that step has come since
+		}
+		return nil
+	case ibv.AsyncAccessError:
+		cause = fmt.Errorf("%w by the peer", rdma.ErrAccess)
+	case ibv.AsyncRequestError:
+		cause = fmt.Errorf("%w: the peer sent an invalid request", rdma.ErrProtocol)
+	case ibv.AsyncQPFatal:
+		cause = fmt.Errorf("the queue pair failed on %s", d.name)
+	case ibv.AsyncCQError:
+		cause = fmt.Errorf("the completion queue failed on %s", d.name)
+	case ibv.AsyncPortDown:
+		port := uint8(ev.Element)
+		return d.blameAll(fmt.Errorf("port %d of %s went down: %w", port, d.name, syscall.ENETDOWN), port)
+	case ibv.AsyncDeviceFatal:
+		return d.blameAll(fmt.Errorf("RDMA device %s failed; see the kernel's log", d.name), anyPort)
+	}
+	e := d.elements[ev.Element]
+	if cause == nil || e == nil {
+		return nil
+	}
+	e.note(check.Lost(cause))
+	return []*endpoint{e}
+}
+
+// anyPort is free for this use because ports count from 1.
+const anyPort = 0
+
+func (d *device) blameAll(cause error, port uint8) (failed []*endpoint) {
+	for _, e := range d.elements {
+		if port == anyPort || port == e.port {
+			e.note(check.Lost(cause))
+			failed = append(failed, e)
+		}
+	}
+	return failed
+}

@@ -1,0 +1,203 @@
+//go:build linux && (amd64 || arm64) && !noverbs
+
+package verbs
+
+import (
+	"cmp"
+	"math"
+	"math/bits"
+	"os"
+	"sync"
+	"sync/atomic"
+	"syscall"
+
+	"github.com/weft/weft/internal/check"
+	"github.com/weft/weft/internal/ibv"
+	"github.com/weft/weft/internal/park"
+	"github.com/weft/weft/rdma"
+)
+
+const (
+	defaultQueue  = 64
+	defaultGather = 4
+	defaultInline = 64
+	maxQueue      = 1 << 16
+	maxInline     = 1024
+	maxTransfer   = 1 << 30
+	maxReadDepth  = 254 // 255 asks librdmacm for the device's limit
+
+	stride = 64 << 10
+	window = 512 << 10
+
+	// controlPlaces is the part of the send queue kept for the provider's own work.
+	controlPlaces = 1
+)
+
+// An endpoint is an ID with, once built, a protection domain, a completion queue
+// and a queue pair of its own.
+//
+// Locks are taken in the order life, send, receive, poll, memory.
+type endpoint struct {
+	// Constant once the endpoint is handed out.
+	handle        *handle
+	device        *device
+	port          uint8
+	local, remote rdma.Addr
+	caps          rdma.Caps
+	file          *os.File // the completion channel's descriptor
+
+	events  chan ibv.Event // the steps of connecting
+	watcher park.Watcher
+	control chan struct{} // held while the provider's own work is outstanding
+
+	begun       atomic.Bool // Connect or Accept has been called
+	established atomic.Bool // the connection manager has said so
+	halted      atomic.Bool // nothing more may be posted
+	closed      atomic.Bool
+	ending      ending
+
+	life     sync.Mutex // guards use of the ID, and these
+	released bool
+	unheard  bool // a request that has had no answer
+	channel  *ibv.CompChannel
+	cq       *ibv.CQ // also constant under poll, until the end
+	qp       *ibv.QP // changed under send, receive and poll as well
+
+	send    sendQueue
+	receive receiveQueue
+	poll    completionQueue
+	memory  memory
+}
+
+func newEndpoint() *endpoint {
+	return &endpoint{
+		events:  make(chan ibv.Event, 4), // more than one connection's steps
+		control: make(chan struct{}, controlPlaces),
+		ending:  ending{done: make(chan struct{})},
+	}
+}
+
+func (e *endpoint) Caps() rdma.Caps       { return e.caps }
+func (e *endpoint) LocalAddr() rdma.Addr  { return e.local }
+func (e *endpoint) RemoteAddr() rdma.Addr { return e.remote }
+
+// with calls f on the ID, unless the endpoint has ended.
+func (e *endpoint) with(f func(id *ibv.ID) error) error {
+	e.life.Lock()
+	defer e.life.Unlock()
+	if e.halted.Load() {
+		return e.refusal()
+	}
+	return f(e.handle.id)
+}
+
+// locate records the device and the addresses that the ID is bound to.
+func (e *endpoint) locate(id *ibv.ID) (err error) {
+	e.port, e.local, e.remote = id.Port, id.Local.Addr(), id.Remote.Addr()
+	e.device, err = e.handle.attach()
+	return err
+}
+
+func (e *endpoint) activePort() (*ibv.PortAttr, error) {
+	port, err := e.device.context.QueryPort(e.port)
+	if err != nil {
+		return nil, check.Unavailable("querying port %d of %s: %w", e.port, e.device.name, err)
+	}
+	if port.State != ibv.PortActive {
+		return nil, check.Unavailable("port %d of %s is down; %s: %w", e.port, e.device.name, curePort, syscall.ENETDOWN)
+	}
+	return port, nil
+}
+
+// build makes the queues. What it leaves behind after an error, Close frees.
+func (e *endpoint) build(id *ibv.ID, cfg rdma.Config, privateData int) error {
+	port, err := e.activePort()
+	if err != nil {
+		return err
+	}
+	d := e.device
+	e.caps = d.caps(cfg, port, id.Path)
+	e.caps.PrivateData = privateData
+	if limit, limited := lockedLimit(); limited {
+		e.caps.Lockable = int(max(min(limit, math.MaxInt), 1))
+	}
+
+	pd, err := d.context.AllocPD()
+	if err != nil {
+		return os.NewSyscallError("ibv_alloc_pd", err)
+	}
+	e.memory.open(pd)
+	if e.channel, err = d.context.CreateCompChannel(); err != nil {
+		return os.NewSyscallError("ibv_create_comp_channel", err)
+	}
+	if e.file, _, err = pollable(int(e.channel.FD), d.name); err != nil {
+		return err
+	}
+	if err := e.watcher.Init(e.file, e.ready, nil); err != nil {
+		return err
+	}
+
+	// Every place in both queues can hold a completion, as after a flush.
+	places := e.caps.SendQueue + controlPlaces + e.caps.ReceiveQueue
+	vector := int(d.vector.Add(1) % uint32(max(d.context.Vectors, 1)))
+	if e.cq, err = d.context.CreateCQ(places, e.channel, vector); err != nil {
+		return explainMemory("ibv_create_cq", places*completionSize, err)
+	}
+	d.watch(e.cq.Element(), e)
+	if err := e.createQP(id, pd); err != nil {
+		return explainMemory("rdma_create_qp", e.caps.SendQueue*requestSize, err)
+	}
+	d.watch(e.qp.Element(), e)
+	e.send.signalled = make([]signalled, 1<<bits.Len(uint(e.caps.SendQueue-1)))
+	return nil
+}
+
+// createQP lowers the inline size until the device agrees, since none states its limit.
+func (e *endpoint) createQP(id *ibv.ID, pd *ibv.PD) error {
+	wish := ibv.QPCap{
+		SendWR:  uint32(e.caps.SendQueue + controlPlaces),
+		RecvWR:  uint32(e.caps.ReceiveQueue),
+		SendSGE: uint32(e.caps.Gather),
+		RecvSGE: 1,
+		Inline:  uint32(e.caps.Inline),
+	}
+	for {
+		granted, err := id.CreateQP(pd, e.cq, wish)
+		switch {
+		case err == nil:
+			e.qp, e.caps.Inline = id.QP, 0
+			if wish.Inline > 0 {
+				e.caps.Inline = int(granted.Inline)
+			}
+			return nil
+		case wish.Inline == 0:
+			return err
+		}
+		wish.Inline = 1 << bits.Len32(wish.Inline-1) >> 1 // the next lower power of two
+	}
+}
+
+// caps returns what the device grants, with the inline size still a wish.
+func (d *device) caps(cfg rdma.Config, port *ibv.PortAttr, path *ibv.PathRecord) rdma.Caps {
+	queue := min(int(d.limits.MaxWR), int(d.limits.MaxCQE)/2, maxQueue) - controlPlaces
+	windows := d.limits.Flags&ibv.DeviceWindowType2 != 0
+	mtu := port.MTU
+	if path != nil && path.MTU >= ibv.MTU256 {
+		mtu = int32(path.MTU)
+	}
+	return rdma.Caps{
+		SendQueue:       check.Size(cfg.SendQueue, defaultQueue, queue),
+		ReceiveQueue:    check.Size(cfg.ReceiveQueue, defaultQueue, queue),
+		Gather:          check.Size(cfg.Gather, defaultGather, max(int(d.limits.MaxSGE), 1)),
+		Inline:          min(max(cmp.Or(cfg.Inline, defaultInline), 0), maxInline),
+		MaxTransfer:     min(cmp.Or(int(port.MaxMessage), maxTransfer), maxTransfer),
+		ReadDepth:       int(min(d.limits.MaxReadsIn, d.limits.MaxReadsOut, maxReadDepth)),
+		MTU:             256 << max(mtu-ibv.MTU256, 0),
+		Stride:          stride,
+		Window:          window,
+		Immediate:       !d.iwarp,
+		Invalidate:      windows,
+		SendInvalidate:  windows || d.limits.Flags&ibv.DeviceMemoryExtensions != 0,
+		WaitsForReceive: !d.iwarp,
+	}
+}

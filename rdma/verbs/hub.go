@@ -1,0 +1,205 @@
+//go:build linux && (amd64 || arm64) && !noverbs
+
+package verbs
+
+import (
+	"errors"
+	"os"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/weft/weft/internal/ibv"
+)
+
+// retryPause is the rest after failing to read an event, as for want of memory.
+const retryPause = 20 * time.Millisecond
+
+// A hub reads the connection manager's events for the whole process, with one
+// descriptor and one goroutine. It exists while there are handles.
+type hub struct {
+	channel *ibv.EventChannel
+	file    *os.File
+
+	// gate keeps reading an event, which may modify a queue pair, apart from
+	// destroying one.
+	gate sync.RWMutex
+
+	// Guarded by registry.
+	users   int
+	handles map[*ibv.ID]*handle
+	devices map[*ibv.Context]*device
+}
+
+// registry guards the bookkeeping of hubs, handles and devices. No owner is
+// called while it is held.
+var registry struct {
+	sync.Mutex
+	hub *hub
+}
+
+// A handle is a connection manager ID and the way its events go.
+type handle struct {
+	hub *hub
+	id  *ibv.ID
+
+	// Guarded by registry.
+	owner  owner
+	device *device
+}
+
+// An owner is told of events on the hub's goroutine, and must not wait for another.
+type owner interface {
+	event(ibv.Event)
+
+	// abandon must soon close the owner's handles, because their device is going.
+	abandon(cause error)
+}
+
+func newHandle(o owner) (*handle, error) {
+	registry.Lock()
+	if registry.hub == nil {
+		h, err := openHub()
+		if err != nil {
+			registry.Unlock()
+			return nil, err
+		}
+		registry.hub = h
+	}
+	h := registry.hub
+	h.users++
+	registry.Unlock()
+
+	id, err := h.channel.CreateID()
+	if err != nil {
+		h.release()
+		return nil, os.NewSyscallError("rdma_create_id", err)
+	}
+	created := &handle{hub: h, id: id, owner: o}
+	registry.Lock()
+	h.handles[id] = created
+	registry.Unlock()
+	return created, nil
+}
+
+// close destroys the ID, whose queue pair must be gone.
+func (h *handle) close() {
+	registry.Lock()
+	delete(h.hub.handles, h.id)
+	d := h.device
+	if d != nil {
+		delete(d.members, h)
+	}
+	unused := d != nil && d.retire()
+	registry.Unlock()
+	if unused {
+		d.close() // while the ID still keeps the context alive
+		h.hub.release()
+	}
+	_ = h.id.Destroy() // there is no second way to free it
+	h.hub.release()
+}
+
+func openHub() (*hub, error) {
+	channel, err := ibv.CreateEventChannel()
+	if err != nil {
+		return nil, thisHost.explainNoChannel(err)
+	}
+	h := &hub{channel: channel, handles: make(map[*ibv.ID]*handle), devices: make(map[*ibv.Context]*device)}
+	var raw syscall.RawConn
+	if h.file, raw, err = pollable(int(channel.FD), "rdma_cm"); err != nil {
+		channel.Destroy()
+		return nil, err
+	}
+	go h.run(raw)
+	return h, nil
+}
+
+// pollable puts fd on the runtime's poller. It owns fd even if it fails.
+func pollable(fd int, name string) (*os.File, syscall.RawConn, error) {
+	err := os.NewSyscallError("fcntl", syscall.SetNonblock(fd, true))
+	file := os.NewFile(uintptr(fd), name)
+	raw, rawErr := file.SyscallConn()
+	// A deadline is refused if the poller did not take the descriptor.
+	if err = errors.Join(err, rawErr, file.SetReadDeadline(time.Time{})); err != nil {
+		_ = file.Close()
+		return nil, nil, err
+	}
+	return file, raw, nil
+}
+
+func (h *hub) release() {
+	registry.Lock()
+	if h.users--; h.users > 0 {
+		registry.Unlock()
+		return
+	}
+	registry.hub = nil
+	devices := h.devices
+	h.devices = nil
+	registry.Unlock()
+
+	for _, d := range devices {
+		d.close()
+	}
+	// Every ID is gone, so the descriptor has no further use but for reading.
+	_ = h.file.Close()
+	h.channel.Destroy()
+}
+
+func (h *hub) run(raw syscall.RawConn) {
+	for {
+		var (
+			deliver func()
+			err     error
+		)
+		next := func(uintptr) bool {
+			h.gate.Lock()
+			defer h.gate.Unlock()
+			err = h.channel.Next(func(ev ibv.Event) { deliver = h.route(ev) })
+			return !errors.Is(err, syscall.EAGAIN)
+		}
+		if raw.Read(next) != nil {
+			return
+		}
+		if err != nil {
+			time.Sleep(retryPause)
+		} else if deliver != nil {
+			deliver() // outside Read, since it may close the file
+		}
+	}
+}
+
+// route finds who gets ev, while the IDs in it cannot yet be freed.
+func (h *hub) route(ev ibv.Event) (deliver func()) {
+	registry.Lock()
+	defer registry.Unlock()
+	if ev.Type == ibv.EventRequest {
+		e := newEndpoint()
+		e.handle = &handle{hub: h, id: ev.ID, owner: e}
+		h.handles[ev.ID] = e.handle
+		h.users++
+		var l *listener
+		if parent := h.handles[ev.Listener]; parent != nil {
+			l, _ = parent.owner.(*listener)
+		}
+		return func() { admit(l, e, ev.Params) }
+	}
+
+	target := h.handles[ev.ID]
+	if ev.Type == ibv.EventDeviceRemoval {
+		d := h.devices[ev.ID.Context]
+		return func() {
+			if d != nil {
+				d.remove()
+			}
+			if target != nil {
+				target.owner.abandon(errRemoved)
+			}
+		}
+	}
+	if target == nil {
+		return nil
+	}
+	return func() { target.owner.event(ev) }
+}

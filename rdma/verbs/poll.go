@@ -1,0 +1,202 @@
+//go:build linux && (amd64 || arm64) && !noverbs
+
+package verbs
+
+import (
+	"fmt"
+	"math/bits"
+	"net"
+	"os"
+	"sync"
+	"syscall"
+
+	"github.com/weft/weft/internal/check"
+	"github.com/weft/weft/internal/ibv"
+	"github.com/weft/weft/internal/park"
+	"github.com/weft/weft/internal/ring"
+	"github.com/weft/weft/rdma"
+)
+
+// rxeWithInvalidate is the kernel's value for the flag, which Soft-RoCE passes on untranslated.
+const rxeWithInvalidate = 4
+
+// A completionQueue holds what was taken from the device until Poll returns it.
+// Places in the work queues are freed only then, which bounds both.
+type completionQueue struct {
+	sync.Mutex
+	poller ibv.Poller
+	taken  ring.Queue[completion]
+	armed  bool  // an event has been asked for and not yet read
+	failed bool  // the end is under way
+	end    error // set once the queue pair is gone
+
+	finished    uint64        // the last work that is known to be finished
+	controlDone bool          // the provider's own work has completed
+	second      *park.Watcher // waits for one of the two above, if not nil
+}
+
+type completion struct {
+	rdma.Completion
+	number uint64 // of work
+}
+
+func (e *endpoint) Poll(dst []rdma.Completion) (int, error) {
+	q := &e.poll
+	q.Lock()
+	defer q.Unlock()
+	if e.closed.Load() {
+		return 0, net.ErrClosed
+	}
+	if q.taken.Len() == 0 {
+		if q.end != nil {
+			return 0, q.end
+		}
+		for more := true; more && q.taken.Len() < len(dst); {
+			more = e.collect()
+		}
+	}
+
+	n := min(len(dst), q.taken.Len())
+	var received int64
+	var retired uint64
+	for i := range dst[:n] {
+		c := q.taken.Pop()
+		if dst[i] = c.Completion; c.Received {
+			received++
+		} else {
+			retired = c.number
+		}
+	}
+	if received > 0 {
+		e.receive.outstanding.Add(-received)
+	}
+	if retired > 0 {
+		e.send.retired.Store(retired)
+	}
+	return n, nil
+}
+
+// collect takes one batch from the device, and reports whether there may be more.
+func (e *endpoint) collect() bool {
+	batch, err := e.poll.poller.Poll(e.cq)
+	if err != nil {
+		e.failQueue(check.Lost(os.NewSyscallError("ibv_poll_cq", err)))
+	}
+	for i := range batch {
+		switch wc := &batch[i]; {
+		case wc.Status != ibv.StatusSuccess:
+			e.takeFailure(wc)
+		case wc.Opcode&ibv.Received != 0:
+			e.takeReceive(wc)
+		default:
+			e.takeSend(wc.ID)
+		}
+	}
+	return len(batch) == ibv.PollBatch
+}
+
+func (e *endpoint) collectAll() {
+	for more := true; more; {
+		more = e.collect()
+	}
+}
+
+func (e *endpoint) takeReceive(wc *ibv.WC) {
+	c := rdma.Completion{ID: wc.ID, Len: int(wc.Length), Op: rdma.OpSend, Received: true}
+	if wc.Opcode == ibv.ReceivedImmediate {
+		c.Op, c.Value = rdma.OpWriteImmediate, bits.ReverseBytes32(wc.Value)
+	} else if wc.Flags&ibv.WithInvalidate != 0 || e.device.rxe && wc.Flags&rxeWithInvalidate != 0 {
+		c.Op, c.Value = rdma.OpSendInvalidate, wc.Value
+	}
+	e.poll.taken.Push(completion{Completion: c})
+}
+
+func (e *endpoint) takeSend(number uint64) {
+	q := &e.poll
+	if number&controlFlag != 0 {
+		q.finished, q.controlDone = number&^controlFlag, true
+	} else if number <= e.send.posted.Load() {
+		work := e.send.slot(number)
+		q.finished = number
+		q.taken.Push(completion{rdma.Completion{ID: work.id, Op: work.op}, number})
+	}
+}
+
+func (e *endpoint) takeFailure(wc *ibv.WC) {
+	if wc.Status != ibv.StatusFlushed {
+		e.failQueue(check.Lost(failure(wc)))
+	} else if !e.poll.failed {
+		e.poll.failed = true
+		e.suspect(errQPStopped)
+	}
+}
+
+func (e *endpoint) failQueue(cause error) {
+	e.poll.failed = true
+	if precision(e.cause()) < precision(cause) {
+		e.fail(cause)
+	}
+}
+
+func failure(wc *ibv.WC) error {
+	text := fmt.Sprintf("%s (vendor code %#x)", ibv.StatusText(wc.Status), wc.VendorError)
+	switch wc.Status {
+	case ibv.StatusRemoteAccess, ibv.StatusLocalAccess:
+		return fmt.Errorf("%w: %s", rdma.ErrAccess, text)
+	case ibv.StatusLength:
+		return fmt.Errorf("%w: a message did not fit its buffer: %s", rdma.ErrProtocol, text)
+	case ibv.StatusInvalidRequest, ibv.StatusBadResponse:
+		return fmt.Errorf("%w: %s", rdma.ErrProtocol, text)
+	case ibv.StatusProtection:
+		return fmt.Errorf("a buffer lies outside the region that its key names: %s", text)
+	case ibv.StatusRetriesExceeded:
+		return fmt.Errorf("the peer stopped answering: %s: %w", text, syscall.ETIMEDOUT)
+	}
+	return fmt.Errorf("work failed: %s", text)
+}
+
+func (e *endpoint) Wait() { e.watcher.Wait() }
+func (e *endpoint) Wake() { e.watcher.Wake() }
+
+// ready is the condition of Wait.
+func (e *endpoint) ready(uintptr) bool {
+	q := &e.poll
+	q.Lock()
+	defer q.Unlock()
+	return e.watch(q.second, func() bool { return q.taken.Len() > 0 || e.closed.Load() })
+}
+
+// watch reports whether done holds or the connection has ended. If not, the
+// queue is armed and empty, so the next completion causes an edge. The other
+// waiter, if any, is woken when the event that it counts on is taken.
+func (e *endpoint) watch(other *park.Watcher, done func() bool) bool {
+	q := &e.poll
+	if q.end != nil || done() {
+		return true
+	}
+	if q.armed && q.poller.TakeEvent(e.cq) {
+		q.armed = false
+		if other != nil {
+			other.Wake()
+		}
+		if e.collectAll(); done() {
+			return true
+		}
+	}
+	if !q.armed {
+		if err := q.poller.Arm(e.cq); err != nil {
+			e.failQueue(check.Lost(os.NewSyscallError("ibv_req_notify_cq", err)))
+		}
+		q.armed = true
+	}
+	e.collectAll()
+	return done()
+}
+
+// wakeAll needs the poll lock.
+func (e *endpoint) wakeAll() {
+	e.watcher.Nudge()
+	if e.poll.second != nil {
+		e.poll.second.Wake()
+	}
+}

@@ -1,0 +1,201 @@
+//go:build linux && (amd64 || arm64) && !noverbs
+
+package verbs
+
+import (
+	"math/bits"
+	"net"
+	"os"
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/weft/weft/internal/check"
+	"github.com/weft/weft/internal/ibv"
+	"github.com/weft/weft/rdma"
+)
+
+// A sendQueue numbers work from 1, and gives the device that number as its ID.
+// Places are counted here because drivers need not check for overruns.
+type sendQueue struct {
+	sync.Mutex
+	batch     ibv.SendBatch
+	connected bool
+	draining  bool // Shutdown has begun
+	mayRead   bool
+	unfenced  uint64 // the last Read that no fence follows
+	lastAsked uint64 // the last work that asked for a completion
+
+	signalled []signalled   // by number, modulo the length, which is a power of two
+	posted    atomic.Uint64 // publishes signalled to the poller
+	retired   atomic.Uint64 // the last number that Poll has returned
+}
+
+type signalled struct {
+	id uint64
+	op rdma.Op
+}
+
+func (q *sendQueue) slot(number uint64) *signalled {
+	return &q.signalled[number&uint64(len(q.signalled)-1)]
+}
+
+var opcodes = [...]int32{
+	rdma.OpSend:           ibv.OpSend,
+	rdma.OpSendInvalidate: ibv.OpSendInvalidate,
+	rdma.OpWrite:          ibv.OpWrite,
+	rdma.OpWriteImmediate: ibv.OpWriteImmediate,
+	rdma.OpRead:           ibv.OpRead,
+}
+
+func (e *endpoint) Post(work []rdma.Work) (idle bool, err error) {
+	q := &e.send
+	q.Lock()
+	defer q.Unlock()
+	posted := q.posted.Load()
+	switch {
+	case e.halted.Load():
+		return false, e.refusal()
+	case q.draining:
+		return false, net.ErrClosed
+	case !q.connected:
+		return false, check.Invalid("the endpoint is not connected")
+	case len(work) == 0:
+		return false, nil
+	case int(posted-q.retired.Load())+len(work) > e.caps.SendQueue:
+		return false, rdma.ErrQueueFull
+	}
+
+	q.batch.Reset()
+	unfenced, lastAsked := q.unfenced, q.lastAsked
+	for i := range work {
+		w := &work[i]
+		posted++
+		if err := e.encode(w, posted); err != nil {
+			q.unfenced = unfenced
+			return false, err
+		}
+		if w.Signal {
+			*q.slot(posted), lastAsked = signalled{w.ID, w.Op}, posted
+		}
+	}
+	q.lastAsked = lastAsked
+	q.posted.Store(posted)
+	err = e.postBatch()
+	runtime.KeepAlive(work) // inline buffers are read during the call
+	return false, err
+}
+
+// encode adds w to the batch.
+func (e *endpoint) encode(w *rdma.Work, number uint64) error {
+	if _, err := check.Work(w, &e.caps); err != nil {
+		return err
+	}
+	q := &e.send
+	wr := q.batch.Add()
+	wr.ID, wr.Opcode, wr.RemoteAddr, wr.RKey = number, opcodes[w.Op], w.Remote.Addr, w.Remote.Key
+	if w.Signal {
+		wr.Flags |= ibv.SendSignal
+	}
+	switch w.Op {
+	case rdma.OpRead:
+		return e.encodeRead(w.Local, number)
+	case rdma.OpWriteImmediate:
+		wr.Value = bits.ReverseBytes32(w.Value)
+	case rdma.OpSendInvalidate:
+		wr.Value, wr.RKey = w.Value, w.Value // siw's library looks in the second place
+	default:
+	}
+	if q.unfenced > 0 {
+		// Soft-iWARP would complete this work before the Read ahead of it.
+		if q.unfenced > q.retired.Load() {
+			wr.Flags |= ibv.SendFence
+		}
+		q.unfenced = 0
+	}
+
+	// An empty buffer is left out: to some cards a length of zero means 2 GiB.
+	if len(w.Local.Data) > 0 {
+		q.batch.AddBuffer(buffer(w.Local))
+	}
+	for _, more := range w.More {
+		if len(more.Data) > 0 {
+			q.batch.AddBuffer(buffer(more))
+		}
+	}
+	if w.Inline && wr.Buffers > 0 {
+		wr.Flags |= ibv.SendInline
+	}
+	return nil
+}
+
+func (e *endpoint) encodeRead(sink rdma.Buffer, number uint64) (err error) {
+	q, d := &e.send, e.device
+	switch {
+	case !q.mayRead:
+		return check.Invalid("no Reads were agreed when connecting")
+	case d.siw:
+		q.unfenced = number
+	case d.iwarp && len(sink.Data) > 0:
+		if sink.Key, err = e.memory.sinkKey(sink.Key); err != nil {
+			return err
+		}
+	}
+	if len(sink.Data) > 0 || d.siw { // siw reads the first buffer even if there is none
+		q.batch.AddBuffer(buffer(sink))
+	}
+	return nil
+}
+
+func buffer(b rdma.Buffer) ibv.SGE {
+	if len(b.Data) == 0 {
+		return ibv.SGE{}
+	}
+	return ibv.SGE{Addr: uintptr(unsafe.Pointer(&b.Data[0])), Length: uint32(len(b.Data)), LKey: b.Key}
+}
+
+// postBatch ends the connection if it fails, since part of the batch may have gone.
+func (e *endpoint) postBatch() error {
+	err := e.send.batch.Post(e.qp)
+	if err != nil {
+		err = check.Lost(os.NewSyscallError("ibv_post_send", err))
+		e.suspect(err)
+	}
+	return err
+}
+
+type receiveQueue struct {
+	sync.Mutex
+	batch       ibv.RecvBatch
+	outstanding atomic.Int64 // posted, and not yet returned by Poll
+}
+
+func (e *endpoint) PostReceive(receives []rdma.Receive) error {
+	q := &e.receive
+	q.Lock()
+	defer q.Unlock()
+	switch {
+	case e.closed.Load():
+		return net.ErrClosed
+	case e.halted.Load() || len(receives) == 0:
+		return nil
+	case int(q.outstanding.Load())+len(receives) > e.caps.ReceiveQueue:
+		return rdma.ErrQueueFull
+	}
+	q.batch.Reset()
+	for _, r := range receives {
+		r.Local.Data = r.Local.Data[:min(len(r.Local.Data), maxTransfer)]
+		var buffers int32
+		if len(r.Local.Data) > 0 || e.device.siw { // siw refuses a receive with no buffer
+			buffers = 1
+		}
+		q.batch.Add(r.ID, buffers, buffer(r.Local))
+	}
+	q.outstanding.Add(int64(len(receives)))
+	if err := q.batch.Post(e.qp); err != nil {
+		// Poll will tell, as of any receive that meets the end of the connection.
+		e.suspect(check.Lost(os.NewSyscallError("ibv_post_recv", err)))
+	}
+	return nil
+}
