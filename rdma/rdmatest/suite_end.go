@@ -19,7 +19,16 @@ func breach(a, b *side, w rdma.Work) error {
 	if _, err := a.Post([]rdma.Work{w}); err != nil {
 		s.mustFail(err, syscall.ECONNRESET, "Post")
 	}
-	err := errors.Join(b.dropped(), a.dropped())
+	// Both sides poll, since a device may tell only one of them.
+	poster := s.background(func() (err error) {
+		for err == nil {
+			err = a.collect()
+		}
+		return err
+	})
+	err := b.dropped()
+	_ = poster() // dropped gives the same error again
+	err = errors.Join(err, a.dropped())
 	s.mustFail(err, syscall.ECONNRESET, "the errors of the two sides")
 	if b.arrivals.Len() > 0 || w.Op == rdma.OpRead && a.sent.Len() > 0 {
 		s.Errorf("the %v completed", w.Op)
