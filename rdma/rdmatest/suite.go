@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"net/netip"
+	"slices"
 	"testing"
 	"time"
 
@@ -16,14 +17,25 @@ import (
 // patience bounds each subtest. It is meant for an emulated machine.
 const patience = 2 * time.Minute
 
+// An Excuse frees a provider from a part of the contract that its device hides from it.
+type Excuse int
+
+// UnnamedFaults is for a device that ends the connection when a peer breaks the
+// rules, but may report that as a disconnect. Soft-iWARP does.
+const UnnamedFaults Excuse = iota + 1
+
 // TestProvider checks that p keeps the contract of package rdma, leaving out
 // what its Caps do not claim. Each subtest listens at listenAt, which should
 // have port 0, and dials that listener from the same process. At most 8 MiB are
 // registered at a time. The suite looks for leaks in the whole process, so it
 // must not run in parallel with other tests.
-func TestProvider(t *testing.T, p rdma.Provider, listenAt rdma.Addr) {
+func TestProvider(t *testing.T, p rdma.Provider, listenAt rdma.Addr, excuses ...Excuse) {
 	run := func(name string, test func(*suite)) bool {
-		return t.Run(name, func(t *testing.T) { test(newSuite(t, p, listenAt)) })
+		return t.Run(name, func(t *testing.T) {
+			s := newSuite(t, p, listenAt)
+			s.unnamedFaults = slices.Contains(excuses, UnnamedFaults)
+			test(s)
+		})
 	}
 	// What a provider opens once for the process is opened here, and is no leak.
 	if !run("Connect", func(s *suite) { s.pair() }) {
@@ -80,6 +92,8 @@ type suite struct {
 	provider rdma.Provider
 	listenAt rdma.Addr
 	listener rdma.Listener
+
+	unnamedFaults bool
 }
 
 func newSuite(t *testing.T, p rdma.Provider, listenAt rdma.Addr) *suite {

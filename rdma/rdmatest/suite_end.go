@@ -29,11 +29,19 @@ func breach(a, b *side, w rdma.Work) error {
 	err := b.dropped()
 	_ = poster() // dropped gives the same error again
 	err = errors.Join(err, a.dropped())
-	s.mustFail(err, syscall.ECONNRESET, "the errors of the two sides")
+	s.mustName(err, syscall.ECONNRESET, "the errors of the two sides")
 	if b.arrivals.Len() > 0 || w.Op == rdma.OpRead && a.sent.Len() > 0 {
 		s.Errorf("the %v completed", w.Op)
 	}
 	return err
+}
+
+// mustName is mustFail for the result of breach.
+func (s *suite) mustName(err, want error, what string) {
+	s.Helper()
+	if !s.unnamedFaults {
+		s.mustFail(err, want, what)
+	}
 }
 
 func testAccess(s *suite) {
@@ -85,7 +93,7 @@ func testAccess(s *suite) {
 					meet(b, a)
 
 					err := breach(a, b, rdma.Work{Op: op, Local: whole(local), Remote: place})
-					s.mustFail(err, rdma.ErrAccess, "the errors of the two sides")
+					s.mustName(err, rdma.ErrAccess, "the errors of the two sides")
 					s.mustEqual(r.Data, make([]byte, size), "the region")
 					s.mustEqual(local.Data, noise(1, reach), "the local buffer")
 				})
@@ -120,7 +128,7 @@ func testInvalidate(s *suite) {
 		}
 		r := lend(8)
 		err := breach(a, b, rdma.Work{Op: rdma.OpWrite, Local: source.Slice(1, 9), Remote: r.Remote})
-		s.mustFail(err, rdma.ErrAccess, "a Write after the invalidation")
+		s.mustName(err, rdma.ErrAccess, "a Write after the invalidation")
 		s.mustEqual(r.Data, source.Data, "the invalidated region")
 
 		// Devices differ in what they call this one.
