@@ -31,7 +31,6 @@ const (
 	OpBind           = 8 // IBV_WR_BIND_MW
 	OpSendInvalidate = 9 // IBV_WR_SEND_WITH_INV
 
-	SendFence  = 1 // IBV_SEND_FENCE
 	SendSignal = 2 // IBV_SEND_SIGNALED
 	SendInline = 8 // IBV_SEND_INLINE
 )

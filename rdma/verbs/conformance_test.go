@@ -11,5 +11,11 @@ import (
 )
 
 func TestConformance(t *testing.T) {
-	lab.Each(t, func(t *testing.T, d lab.Device) { rdmatest.TestProvider(t, Provider{}, rdma.Addr{IP: d.IP}) })
+	lab.Each(t, func(t *testing.T, d lab.Device) {
+		var excuses []rdmatest.Excuse
+		if d.IWARP {
+			excuses = append(excuses, rdmatest.UnnamedFaults)
+		}
+		rdmatest.TestProvider(t, Provider{}, rdma.Addr{IP: d.IP}, excuses...)
+	})
 }

@@ -10,7 +10,6 @@ import (
 
 	"github.com/weft/weft/internal/ibv"
 	"github.com/weft/weft/internal/park"
-	"github.com/weft/weft/rdma"
 )
 
 // controlFlag marks the ID of the provider's own work. The rest of the ID is the
@@ -23,19 +22,12 @@ func (e *endpoint) drain(ctx context.Context) error {
 	q.Lock()
 	q.draining = true
 	last := q.posted.Load()
-	// On iWARP a completion says only that TCP has the data, and a reset could
-	// still discard it. The answer to a Read proves arrival.
-	prove := e.device.iwarp && q.mayRead && last > 0
 	signalled := q.lastAsked == last
 	q.Unlock()
 
-	if prove || !signalled {
-		probe := rdma.Work{Op: rdma.OpWrite, Signal: true}
-		if prove {
-			probe.Op = rdma.OpRead
-		}
+	if !signalled {
+		err := e.runControl(ctx, func(wr *ibv.SendWR) { wr.Opcode = ibv.OpWrite })
 		// If the connection ends first, the caller's work may still have finished.
-		err := e.runControl(ctx, func(id uint64) error { return e.encode(&probe, id) })
 		if !errors.Is(err, syscall.ECONNRESET) && !errors.Is(err, net.ErrClosed) {
 			return err
 		}
@@ -43,6 +35,27 @@ func (e *endpoint) drain(ctx context.Context) error {
 	return e.exclusively(ctx, func() error {
 		return e.await(ctx, func() bool { return e.poll.finished >= last })
 	})
+}
+
+// confirm is for iWARP, where a completion says only that TCP has the data, and a
+// reset could still discard it. Any answer to a Read proves arrival.
+func (e *endpoint) confirm(ctx context.Context) error {
+	e.send.Lock()
+	possible := e.send.mayRead && e.send.posted.Load() > 0
+	e.send.Unlock()
+	if !possible {
+		return nil
+	}
+	err := e.runControl(ctx, func(wr *ibv.SendWR) {
+		wr.Opcode = ibv.OpRead
+		if e.device.siw { // it looks at the first buffer even if there is none
+			e.send.batch.AddBuffer(ibv.SGE{})
+		}
+	})
+	if errors.Is(err, net.ErrClosed) || errors.Is(err, syscall.ECONNRESET) {
+		return nil // the peer may leave as soon as it has all it wanted
+	}
+	return err
 }
 
 // exclusively runs f as the only one to post or await the provider's own work.
@@ -60,9 +73,9 @@ func (e *endpoint) exclusively(ctx context.Context, f func() error) error {
 	return f()
 }
 
-// runControl posts the one signalled request that encode adds to the batch, and
+// runControl posts the one signalled request that encode fills in, and
 // waits for it. If ctx ends first, the caller must end the connection.
-func (e *endpoint) runControl(ctx context.Context, encode func(id uint64) error) error {
+func (e *endpoint) runControl(ctx context.Context, encode func(*ibv.SendWR)) error {
 	return e.exclusively(ctx, func() error {
 		e.poll.Lock()
 		e.poll.controlDone = false
@@ -78,7 +91,7 @@ func (e *endpoint) runControl(ctx context.Context, encode func(id uint64) error)
 	})
 }
 
-func (e *endpoint) postControl(encode func(id uint64) error) error {
+func (e *endpoint) postControl(encode func(*ibv.SendWR)) error {
 	q := &e.send
 	q.Lock()
 	defer q.Unlock()
@@ -86,9 +99,10 @@ func (e *endpoint) postControl(encode func(id uint64) error) error {
 		return e.refusal()
 	}
 	q.batch.Reset()
-	if err := encode(controlFlag | q.posted.Load()); err != nil {
-		return err
-	}
+	q.controlAfter.Store(q.lastRead)
+	wr := q.batch.Add()
+	wr.ID, wr.Flags = controlFlag|q.posted.Load(), ibv.SendSignal
+	encode(wr)
 	return e.postBatch()
 }
 
@@ -151,15 +165,11 @@ func (e *endpoint) parkUntil(ctx context.Context, done func() bool) error {
 
 // bind makes the window of r usable by the peer, and returns its key.
 func (e *endpoint) bind(ctx context.Context, r *region, access uint32) (key uint32, err error) {
-	err = e.runControl(ctx, func(id uint64) error {
+	err = e.runControl(ctx, func(wr *ibv.SendWR) {
 		// The queue pair is alive, and with it the window and the region.
 		key = r.window.RKey&^0xff | (r.window.RKey+1)&0xff // only the low byte is ours to choose
-		*e.send.batch.Add() = ibv.SendWR{
-			ID: id, Opcode: ibv.OpBind, Flags: ibv.SendSignal,
-			Window: r.window, WindowKey: key, Region: r.mr,
-			BindAddr: r.address(), BindLength: uint64(len(r.data)), BindAccess: access,
-		}
-		return nil
+		wr.Opcode, wr.Window, wr.WindowKey, wr.Region = ibv.OpBind, r.window, key, r.mr
+		wr.BindAddr, wr.BindLength, wr.BindAccess = r.address(), uint64(len(r.data)), access
 	})
 	return key, err
 }

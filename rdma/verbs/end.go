@@ -51,14 +51,19 @@ func precision(cause error) int {
 	return 3
 }
 
-// note ends posting and records why, unless a cause as precise is known.
-func (e *endpoint) note(cause error) {
-	e.ending.mu.Lock()
-	defer e.ending.mu.Unlock()
-	known := e.ending.cause
-	if known == nil || precision(cause) > precision(known) && !errors.Is(cause, net.ErrClosed) {
-		e.ending.cause = cause
+// record keeps cause unless one as precise is known. A local close is a cause
+// only if it came first.
+func (n *ending) record(cause error) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.cause == nil || precision(cause) > precision(n.cause) && !errors.Is(cause, net.ErrClosed) {
+		n.cause = cause
 	}
+}
+
+// note ends posting and records why.
+func (e *endpoint) note(cause error) {
+	e.ending.record(cause)
 	e.halted.Store(true)
 }
 
@@ -236,10 +241,12 @@ func (e *endpoint) Shutdown(ctx context.Context) error {
 		return net.ErrClosed
 	}
 	err := e.drain(ctx)
-	e.note(net.ErrClosed)
+	e.ending.record(net.ErrClosed)
 	if err == nil && e.device.iwarp && e.established.Load() {
+		err = e.confirm(ctx)
 		e.closeStream(ctx)
 	}
+	e.halted.Store(true)
 	e.stop()
 	if e.closed.Load() {
 		return net.ErrClosed

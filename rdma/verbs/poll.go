@@ -26,13 +26,19 @@ type completionQueue struct {
 	sync.Mutex
 	poller ibv.Poller
 	taken  ring.Queue[completion]
-	armed  bool  // an event has been asked for and not yet read
-	failed bool  // the end is under way
-	end    error // set once the queue pair is gone
+	early  ring.Queue[finishedWork] // see takeSend
+	armed  bool                     // an event has been asked for and not yet read
+	failed bool                     // the end is under way
+	end    error                    // set once the queue pair is gone
 
 	finished    uint64        // the last work that is known to be finished
 	controlDone bool          // the provider's own work has completed
 	second      *park.Watcher // waits for one of the two above, if not nil
+}
+
+type finishedWork struct {
+	signalled
+	number uint64
 }
 
 type completion struct {
@@ -89,7 +95,7 @@ func (e *endpoint) collect() bool {
 		case wc.Opcode&ibv.Received != 0:
 			e.takeReceive(wc)
 		default:
-			e.takeSend(wc.ID)
+			e.takeSend(wc)
 		}
 	}
 	return len(batch) == ibv.PollBatch
@@ -111,14 +117,36 @@ func (e *endpoint) takeReceive(wc *ibv.WC) {
 	e.poll.taken.Push(completion{Completion: c})
 }
 
-func (e *endpoint) takeSend(number uint64) {
+// takeSend restores the order of work. Soft-iWARP completes Sends and Writes
+// ahead of earlier Reads, and its fences deadlock when both sides use them. So
+// there every Read is signalled, and what overtakes it is held back.
+func (e *endpoint) takeSend(wc *ibv.WC) {
 	q := &e.poll
-	if number&controlFlag != 0 {
-		q.finished, q.controlDone = number&^controlFlag, true
-	} else if number <= e.send.posted.Load() {
-		work := e.send.slot(number)
-		q.finished = number
-		q.taken.Push(completion{rdma.Completion{ID: work.id, Op: work.op}, number})
+	work := finishedWork{number: wc.ID}
+	switch {
+	case wc.ID&controlFlag != 0:
+		work.after = e.send.controlAfter.Load()
+	case wc.ID <= e.send.posted.Load():
+		work.signalled = *e.send.slot(wc.ID)
+	default:
+		return
+	}
+	if work.after > q.finished {
+		q.early.Push(work)
+		return
+	}
+	q.finish(work)
+	for q.early.Len() > 0 && q.early.At(0).after <= q.finished {
+		q.finish(q.early.Pop())
+	}
+}
+
+func (q *completionQueue) finish(work finishedWork) {
+	q.finished = max(q.finished, work.number&^controlFlag)
+	if work.number&controlFlag != 0 {
+		q.controlDone = true
+	} else if work.asked {
+		q.taken.Push(completion{rdma.Completion{ID: work.id, Op: work.op}, work.number})
 	}
 }
 

@@ -24,17 +24,20 @@ type sendQueue struct {
 	connected bool
 	draining  bool // Shutdown has begun
 	mayRead   bool
-	unfenced  uint64 // the last Read that no fence follows
+	lastRead  uint64 // on Soft-iWARP only; see takeSend
 	lastAsked uint64 // the last work that asked for a completion
 
-	signalled []signalled   // by number, modulo the length, which is a power of two
-	posted    atomic.Uint64 // publishes signalled to the poller
-	retired   atomic.Uint64 // the last number that Poll has returned
+	signalled    []signalled   // by number, modulo the length, which is a power of two
+	posted       atomic.Uint64 // publishes signalled to the poller
+	retired      atomic.Uint64 // the last number that Poll has returned
+	controlAfter atomic.Uint64 // signalled.after for the provider's own work
 }
 
 type signalled struct {
-	id uint64
-	op rdma.Op
+	id    uint64
+	after uint64 // the Read that must be seen to finish first, or 0
+	op    rdma.Op
+	asked bool // by the caller
 }
 
 func (q *sendQueue) slot(number uint64) *signalled {
@@ -68,51 +71,49 @@ func (e *endpoint) Post(work []rdma.Work) (idle bool, err error) {
 	}
 
 	q.batch.Reset()
-	unfenced, lastAsked := q.unfenced, q.lastAsked
+	lastRead, lastAsked := q.lastRead, q.lastAsked
 	for i := range work {
 		w := &work[i]
 		posted++
-		if err := e.encode(w, posted); err != nil {
-			q.unfenced = unfenced
+		wr, err := e.encode(w, posted)
+		if err != nil {
 			return false, err
 		}
+		tracked := e.device.siw && wr.Opcode == ibv.OpRead
+		if w.Signal || tracked {
+			wr.Flags |= ibv.SendSignal
+			*q.slot(posted) = signalled{id: w.ID, after: lastRead, op: w.Op, asked: w.Signal}
+		}
 		if w.Signal {
-			*q.slot(posted), lastAsked = signalled{w.ID, w.Op}, posted
+			lastAsked = posted
+		}
+		if tracked {
+			lastRead = posted
 		}
 	}
-	q.lastAsked = lastAsked
+	q.lastRead, q.lastAsked = lastRead, lastAsked
 	q.posted.Store(posted)
 	err = e.postBatch()
 	runtime.KeepAlive(work) // inline buffers are read during the call
 	return false, err
 }
 
-// encode adds w to the batch.
-func (e *endpoint) encode(w *rdma.Work, number uint64) error {
+// encode adds w to the batch, unsignalled.
+func (e *endpoint) encode(w *rdma.Work, number uint64) (*ibv.SendWR, error) {
 	if _, err := check.Work(w, &e.caps); err != nil {
-		return err
+		return nil, err
 	}
 	q := &e.send
 	wr := q.batch.Add()
 	wr.ID, wr.Opcode, wr.RemoteAddr, wr.RKey = number, opcodes[w.Op], w.Remote.Addr, w.Remote.Key
-	if w.Signal {
-		wr.Flags |= ibv.SendSignal
-	}
 	switch w.Op {
 	case rdma.OpRead:
-		return e.encodeRead(w.Local, number)
+		return wr, e.encodeRead(wr, w.Local)
 	case rdma.OpWriteImmediate:
 		wr.Value = bits.ReverseBytes32(w.Value)
 	case rdma.OpSendInvalidate:
 		wr.Value, wr.RKey = w.Value, w.Value // siw's library looks in the second place
 	default:
-	}
-	if q.unfenced > 0 {
-		// Soft-iWARP would complete this work before the Read ahead of it.
-		if q.unfenced > q.retired.Load() {
-			wr.Flags |= ibv.SendFence
-		}
-		q.unfenced = 0
 	}
 
 	// An empty buffer is left out: to some cards a length of zero means 2 GiB.
@@ -127,24 +128,26 @@ func (e *endpoint) encode(w *rdma.Work, number uint64) error {
 	if w.Inline && wr.Buffers > 0 {
 		wr.Flags |= ibv.SendInline
 	}
-	return nil
+	return wr, nil
 }
 
-func (e *endpoint) encodeRead(sink rdma.Buffer, number uint64) (err error) {
-	q, d := &e.send, e.device
-	switch {
-	case !q.mayRead:
+func (e *endpoint) encodeRead(wr *ibv.SendWR, sink rdma.Buffer) (err error) {
+	switch d := e.device; {
+	case !e.send.mayRead:
 		return check.Invalid("no Reads were agreed when connecting")
-	case d.siw:
-		q.unfenced = number
-	case d.iwarp && len(sink.Data) > 0:
+	case len(sink.Data) == 0:
+		if d.siw {
+			// A busy Soft-iWARP peer answers an empty Read with stale bytes,
+			// which ends the connection.
+			wr.Opcode = ibv.OpWrite
+		}
+		return nil
+	case d.iwarp && !d.siw:
 		if sink.Key, err = e.memory.sinkKey(sink.Key); err != nil {
 			return err
 		}
 	}
-	if len(sink.Data) > 0 || d.siw { // siw reads the first buffer even if there is none
-		q.batch.AddBuffer(buffer(sink))
-	}
+	e.send.batch.AddBuffer(buffer(sink))
 	return nil
 }
 
