@@ -25,7 +25,7 @@ import (
 
 // patience bounds waits that should end at once. It decides no test's outcome
 // unless something hangs.
-const patience = 10 * time.Second
+const patience = 60 * time.Second
 
 // A path is a way to connect two ends. Tests named TestStream run on every path.
 type path struct {

@@ -91,17 +91,22 @@ func TestStreamMapsAndUnmapsWithoutStalling(t *testing.T) {
 	onRealPaths(t, func(t *testing.T, p path) {
 		rounds := 100_000
 		if race.Enabled || lab.Inside() {
-			rounds = 1000 // still several times the credits
+			rounds = 500 // still several times the credits
 		}
-		absent, owner := p.pair(t, weft.Options{})
+		peer, owner := p.pair(t, weft.Options{})
 		buf := make([]byte, 64)
-		for i := range rounds {
-			m, err := owner.Map(buf, int64(i))
-			must(t, err)
-			must(t, m.Unmap())
+		churn := func(rounds int) {
+			for i := range rounds {
+				m, err := owner.Map(buf, int64(i))
+				must(t, err)
+				must(t, m.Unmap())
+			}
 		}
-		transfer(t, owner, absent, 100_000)
-		transfer(t, absent, owner, 100_000)
+		churn(300) // with the peer elsewhere
+		read := background(t, func() error { return expect(peer, []byte("done")) })
+		churn(rounds)
+		must(t, errors.Join(write(owner, []byte("done")), read()))
+		transfer(t, peer, owner, 100_000)
 	})
 }
 

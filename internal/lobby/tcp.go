@@ -20,8 +20,14 @@ func ListenTCP(ctx context.Context, addr rdma.Addr, opt rdma.ListenOptions) (*ne
 	}
 	config := net.ListenConfig{KeepAlive: -1}
 	config.SetMultipathTCP(false)
-	if opt.NoReuseAddr {
-		config.Control = func(_, _ string, raw syscall.RawConn) error { return forbidReuse(raw) }
+	config.Control = func(_, _ string, raw syscall.RawConn) (err error) {
+		if link, ok := ctx.Value(linkKey{}).(string); ok {
+			err = bindToLink(raw, link)
+		}
+		if err == nil && opt.NoReuseAddr {
+			err = forbidReuse(raw)
+		}
+		return err
 	}
 	ln, err := config.Listen(ctx, network, addr.String())
 	if opErr := (*net.OpError)(nil); errors.As(err, &opErr) {

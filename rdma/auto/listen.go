@@ -43,7 +43,9 @@ type Listener struct {
 var _ rdma.Listener = (*Listener)(nil)
 
 // Listen listens at address with every provider that network allows and that can
-// serve it. It fails if none can, or if the port is taken on any of them.
+// serve it. It fails if none can, or if the port is taken on any of them. Where a
+// kernel iWARP device serves the address, it takes the place of the providers
+// that need the TCP port; [Listener.Providers] tells where.
 func (c *ListenConfig) Listen(ctx context.Context, network, address string) (*Listener, error) {
 	providers, f, err := candidates(c.Providers, network)
 	if err != nil {
@@ -76,10 +78,13 @@ func (c *ListenConfig) Listen(ctx context.Context, network, address string) (*Li
 // listenAll starts with the slowest provider, which is the one that needs the
 // TCP port for itself and can then vouch for it.
 func listenAll(ctx context.Context, providers []rdma.Provider, addr rdma.Addr, opt rdma.ListenOptions) (*Listener, error) {
-	l := &Listener{addr: addr, requests: make(chan rdma.Request)}
-	l.closed, l.close = context.WithCancelCause(context.Background())
-	for _, p := range slices.Backward(providers) {
+	l, given := newListener(addr), opt
+	for i, p := range slices.Backward(providers) {
 		ln, err := p.Listen(ctx, addr, opt)
+		if errors.Is(err, syscall.EADDRINUSE) && opt.PortHolder != nil && given.PortHolder == nil {
+			l.Close() // our own TCP socket may be what is in the way
+			return listenBeside(ctx, providers, i, addr, given)
+		}
 		if inapplicable(err) || err != nil && len(l.listeners) > 0 && !errors.Is(err, syscall.EADDRINUSE) && ctx.Err() == nil {
 			l.skips = slices.Insert(l.skips, 0, Skip{Provider: p.Name(), Err: err})
 			continue
@@ -92,10 +97,7 @@ func listenAll(ctx context.Context, providers []rdma.Provider, addr rdma.Addr, o
 			l.addr = ln.Addr()
 			addr.Port = l.addr.Port
 		}
-		if holder, ok := ln.(syscall.Conn); ok && opt.PortHolder == nil {
-			opt.PortHolder = holder
-		}
-		l.listeners = append(l.listeners, ln)
+		l.add(ln, &opt)
 		l.names = slices.Insert(l.names, 0, p.Name())
 	}
 	if len(l.listeners) == 0 {
@@ -104,6 +106,20 @@ func listenAll(ctx context.Context, providers []rdma.Provider, addr rdma.Addr, o
 	}
 	l.start()
 	return l, nil
+}
+
+func newListener(addr rdma.Addr) *Listener {
+	l := &Listener{addr: addr, requests: make(chan rdma.Request)}
+	l.closed, l.close = context.WithCancelCause(context.Background())
+	return l
+}
+
+// add takes ln in, and makes it the holder of the port if it is the first that can be.
+func (l *Listener) add(ln rdma.Listener, opt *rdma.ListenOptions) {
+	if holder, ok := ln.(syscall.Conn); ok && opt.PortHolder == nil {
+		opt.PortHolder = holder
+	}
+	l.listeners = append(l.listeners, ln)
 }
 
 // start forwards requests until Close, or until every provider's listener has failed.

@@ -86,6 +86,10 @@ func findHolder(addr netip.AddrPort) (portHolder, error) {
 		return holder, nil
 	}
 	// A kernel without sock_diag gives the same error as a port without a listener.
+	return searchProc(addr)
+}
+
+func searchProc(addr netip.AddrPort) (portHolder, error) {
 	var tables []io.Reader
 	for _, path := range []string{"/proc/net/tcp", "/proc/net/tcp6"} {
 		if f, err := os.Open(path); err == nil {
@@ -105,7 +109,8 @@ type diagRequest struct {
 	Port             [2]byte
 	_                [2]byte
 	IP               [16]byte
-	_                [20]byte
+	_                [16]byte
+	Interface        uint32
 	Cookie           uint64
 }
 
@@ -118,7 +123,10 @@ type diagReply struct {
 	User, Inode uint32
 }
 
-const tcpListen = 10
+const (
+	tcpListen     = 10
+	loopbackIndex = 1 // in every network namespace
+)
 
 func askSockDiag(addr netip.AddrPort) (portHolder, error) {
 	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, unix.NETLINK_SOCK_DIAG)
@@ -131,6 +139,9 @@ func askSockDiag(addr netip.AddrPort) (portHolder, error) {
 	request.Header = unix.NlMsghdr{Len: uint32(binary.Size(request)), Type: unix.SOCK_DIAG_BY_FAMILY, Flags: unix.NLM_F_REQUEST}
 	if addr.Addr().Is6() {
 		request.Family = unix.AF_INET6
+	}
+	if addr.Addr().IsLoopback() {
+		request.Interface = loopbackIndex // or a socket bound to that interface is missed
 	}
 	binary.BigEndian.PutUint16(request.Port[:], addr.Port())
 	copy(request.IP[:], addr.Addr().AsSlice())

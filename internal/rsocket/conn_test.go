@@ -1,0 +1,132 @@
+package rsocket
+
+import (
+	"bytes"
+	"errors"
+	"io"
+	"math/rand/v2"
+	"net/netip"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/weft/weft/rdma"
+	"github.com/weft/weft/rdma/rdmatest"
+)
+
+// These tests need a connection's insides. Package weft has the others.
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func pair(t *testing.T, cfg rdmatest.FakeConfig, addr rdma.Addr, opt Options) (a, b *Conn, request rdma.Params) {
+	fake := rdmatest.NewFake(cfg)
+	ln, err := fake.Listen(t.Context(), addr, rdma.ListenOptions{})
+	must(t, err)
+	defer ln.Close()
+	accepted := make(chan error, 1)
+	go func() {
+		r, err := ln.Next(t.Context())
+		if err == nil {
+			request = r.Params()
+			b, err = Accept(t.Context(), r, &opt)
+		}
+		accepted <- err
+	}()
+	ep, err := fake.Resolve(t.Context(), rdma.Route{Remote: ln.Addr()}, opt.Config())
+	must(t, err)
+	a, err = Dial(t.Context(), neverIdle{ep}, &opt)
+	must(t, err)
+	must(t, <-accepted)
+	for _, c := range []*Conn{a, b} {
+		giveUp := time.Now().Add(time.Minute)
+		must(t, errors.Join(c.SetReadDeadline(giveUp), c.SetWriteDeadline(giveUp)))
+	}
+	t.Cleanup(func() { must(t, errors.Join(a.Close(), b.Close(), fake.Misuse())) })
+	return a, b, request
+}
+
+// neverIdle makes an empty send queue mean that every completion has been polled.
+type neverIdle struct{ rdma.Outgoing }
+
+func (e neverIdle) Post(work []rdma.Work) (bool, error) {
+	_, err := e.Outgoing.Post(work)
+	return false, err
+}
+
+var loopback = rdma.Addr{IP: netip.MustParseAddr("127.0.0.1")}
+
+// stream sends size bytes in pieces, calling between after each.
+func stream(t *testing.T, from, to *Conn, size int, piece func() int, between func()) {
+	data := make([]byte, size)
+	_, _ = rand.NewChaCha8([32]byte{byte(size)}).Read(data) // never fails
+	written := make(chan error, 1)
+	go func() {
+		var err error
+		for rest := data; len(rest) > 0 && err == nil; between() {
+			var n int
+			n, err = from.Write(rest[:min(piece(), len(rest))])
+			rest = rest[n:]
+		}
+		written <- err
+	}()
+	got := make([]byte, size)
+	_, err := io.ReadFull(to, got)
+	if must(t, errors.Join(err, <-written)); !bytes.Equal(got, data) {
+		t.Fatal("wrong bytes arrived")
+	}
+}
+
+func TestCountersWrap(t *testing.T) {
+	a, b, _ := pair(t, rdmatest.FakeConfig{}, loopback, Options{Inline: -1})
+	a.lockBoth()
+	for !a.expectCompletion() {
+		a.tx.Unlock()
+		a.pump.Poll()
+		a.tx.Lock()
+	}
+	near := mark{work: 1<<32 - 100, bytes: 1<<32 - 100}
+	a.queue.posted, a.queue.signalled, a.queue.done = near, near, near
+	a.unlockBoth()
+	stream(t, a, b, 70_000, func() int { return 1 }, func() {}) // more messages than 16 bits count
+}
+
+func TestShrinkingInMidTraffic(t *testing.T) {
+	for seed := range uint64(100) {
+		rng := rand.New(rand.NewPCG(seed, 0))
+		a, b, _ := pair(t, rdmatest.FakeConfig{Seed: seed, Caps: rdmatest.DrawCaps(seed)}, loopback, Options{})
+		stream(t, a, b, 400_000, func() int { return 1 + rng.IntN(30_000) }, func() {
+			if rng.IntN(3) == 0 {
+				b.shrink() // twice, so that no traffic lies between
+				b.shrink()
+				a.shrink()
+				a.shrink()
+			}
+		})
+	}
+}
+
+func TestAMessageWithoutCreditIsCaught(t *testing.T) {
+	_, b, _ := pair(t, rdmatest.FakeConfig{}, loopback, Options{ReceiveQueue: 2})
+	b.pump.Lock()
+	data := rdma.Completion{Received: true, Op: rdma.OpWriteImmediate, Value: 1}
+	err := b.handle([]rdma.Completion{data, data, data})
+	b.rx.used, b.rx.granted = 0, b.rx.received+2 // undoes the pretence
+	b.pump.Unlock()
+	if !errors.Is(err, rdma.ErrProtocol) || !strings.Contains(err.Error(), "no credit") || b.window.buffered != 2 {
+		t.Fatalf("got %v with %d bytes kept", err, b.window.buffered)
+	}
+}
+
+func TestNativeRequestsLeaveAGap(t *testing.T) {
+	gid := rdma.Addr{IP: netip.MustParseAddr("fe80::2:c903:0:1"), Native: true}
+	a, b, request := pair(t, rdmatest.FakeConfig{Caps: rdma.Caps{PrivateData: 92, Immediate: true}}, gid, Options{})
+	if data := request.PrivateData; !bytes.Equal(data[:36], make([]byte, 36)) || data[36] != helloVersion {
+		t.Fatalf("the request is %x", data)
+	}
+	stream(t, a, b, 1000, func() int { return 100 }, func() {})
+}
