@@ -44,6 +44,9 @@ func (q *sendQueue) slot(number uint64) *signalled {
 	return &q.signalled[number&uint64(len(q.signalled)-1)]
 }
 
+// siwZeroCopy is the least that Soft-iWARP may send without a copy: one page.
+const siwZeroCopy = 4096
+
 var opcodes = [...]int32{
 	rdma.OpSend:           ibv.OpSend,
 	rdma.OpSendInvalidate: ibv.OpSendInvalidate,
@@ -80,7 +83,10 @@ func (e *endpoint) Post(work []rdma.Work) (idle bool, err error) {
 			return false, err
 		}
 		tracked := e.device.siw && wr.Opcode == ibv.OpRead
-		if w.Signal || tracked {
+		// Soft-iWARP lends TCP the pages of unsignalled work, and counts it as
+		// finished while they may still be unsent. Signalled work is copied.
+		mustCopy := e.device.siw && !w.Inline && w.Len() >= siwZeroCopy
+		if w.Signal || tracked || mustCopy {
 			wr.Flags |= ibv.SendSignal
 			*q.slot(posted) = signalled{id: w.ID, after: lastRead, op: w.Op, asked: w.Signal}
 		}
