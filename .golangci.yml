@@ -21,6 +21,10 @@ linters:
       require-specific: true
   exclusions:
     presets: [std-error-handling]
+    rules:
+      # io.EOF is never wrapped, and a wrapped one must not pass for it.
+      - linters: [errorlint]
+        source: "[!=]= io\\.EOF"
 formatters:
   enable: [gofmt]
 issues:

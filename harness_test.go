@@ -43,6 +43,11 @@ func realPaths(t testing.TB) []path {
 		on := func(name, dial, listen string, d lab.Device) path {
 			return path{name: name, dial: dial, listen: listen, host: d.IP.String(), host6: d.IP6.String()}
 		}
+		for _, d := range devices { // librdmacm keeps a device open once used, which is no leak of ours
+			ln, err := weft.Listen("verbs", net.JoinHostPort(d.IP.String(), "0"))
+			must(t, err)
+			must(t, ln.Close())
+		}
 		return []path{
 			on("rxe", "verbs", "verbs", devices[0]),
 			on("siw", "verbs", "verbs", devices[1]),

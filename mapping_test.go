@@ -3,6 +3,7 @@ package weft_test
 import (
 	"bytes"
 	"errors"
+	"io"
 	"math"
 	"math/rand/v2"
 	"net"
@@ -150,11 +151,10 @@ func TestPropertyPlacementMatchesItsModel(t *testing.T) {
 		)
 		// Both ends wait in calls, so that neither depends on its stand-in.
 		echoed := background(t, func() error {
-			for expect(writer, []byte("?")) == nil && write(writer, []byte("!")) == nil {
-			}
-			return nil
+			_, err := io.Copy(writer, writer)
+			return err
 		})
-		agree := func() { must(t, errors.Join(write(owner, []byte("?")), expect(owner, []byte("!")))) }
+		agree := func() { must(t, errors.Join(write(owner, []byte("?")), expect(owner, []byte("?")))) }
 		for step := range 30 {
 			i := rng.IntN(slots)
 			switch m := mappings[i]; {

@@ -194,7 +194,7 @@ func TestWireWithPeersOfEitherByteOrder(t *testing.T) {
 			// A mapping goes ahead of the next write, after the buffer slots.
 			mapping, err := c.MapNew(100, 0x0102030405)
 			must(t, errors.Join(err, write(c, []byte("!"))))
-			s.want(wireIOMap | 0)
+			s.want(wireIOMap)
 			s.want(1)
 			mapped, mappedLen := parseEntry(order, s.table.Data[2*16+8:])
 			if offset := order.Uint64(s.table.Data[2*16:]); offset != 0x0102030405 || mappedLen != 100 {
@@ -213,7 +213,7 @@ func TestWireWithPeersOfEitherByteOrder(t *testing.T) {
 			must(t, mapping.Unmap())
 			_, err = c.WriteAt([]byte("here"), 7006)
 			must(t, errors.Join(err, c.Close()))
-			s.want(wireIOMap | 0)
+			s.want(wireIOMap)
 			s.want(wireDisconnect)
 			if got := string(s.out.Data[60_006:60_010]); got != "here" || order.Uint32(s.table.Data[2*16+20:]) != 0 {
 				t.Fatalf("our mapping holds %q, and weft's is %x", got, s.table.Data[2*16:][:24])

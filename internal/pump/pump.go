@@ -29,8 +29,8 @@ type Handler interface {
 	Settle()
 }
 
-// A Pump's lock guards the protocol's receiving state too. Every method but Init
-// needs it held.
+// A Pump drives one endpoint. Its lock guards the protocol's receiving state too,
+// and every method but Init needs it held.
 type Pump struct {
 	sync.Mutex
 	ep      rdma.Endpoint
@@ -155,7 +155,7 @@ func (p *Pump) Await(w *Waiter) {
 // breathe gives others a turn at the lock.
 func (p *Pump) breathe() {
 	p.Unlock()
-	p.Lock() //nolint:staticcheck // the gap is the point
+	p.Lock()
 }
 
 func (p *Pump) sleep(w *Waiter) {

@@ -32,8 +32,10 @@ func TestSpinnersAreCappedAndLeaveTheNetworkATurn(t *testing.T) {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(2))
 	var s sharing
 	now := time.Hour
-	if !s.take(now) || !s.take(now) || s.take(now) {
-		t.Fatal("the cap is not GOMAXPROCS")
+	for i := range 3 {
+		if s.take(now) != (i < 2) {
+			t.Fatal("the cap is not GOMAXPROCS")
+		}
 	}
 	s.spinners.Add(-1)
 	if now += networkInterval + time.Microsecond; s.take(now) || !s.take(now) {

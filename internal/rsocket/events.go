@@ -205,7 +205,8 @@ func (c *Conn) settleNow() {
 	}
 	c.tx.Lock()
 	c.attention.Store(false)
-	for c.wantsChunk() && c.roomForControl() && c.announce() {
+	for announced := true; announced; {
+		announced = c.wantsChunk() && c.roomForControl() && c.announce()
 	}
 	if c.grantDue() && c.roomForControl() {
 		c.grant(rdma.Remote{}, nil)

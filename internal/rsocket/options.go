@@ -33,9 +33,9 @@ const (
 	missedKeepAlives = 4
 	minPeerTimeout   = 10 * time.Second
 
-	// MinBuffer and MaxBuffer bound the buffer sizes.
+	// MinBuffer is the smallest size of a buffer.
 	MinBuffer = 2 * initialChunk
-	MaxBuffer = 1 << 30
+	maxBuffer = 1 << 30
 
 	minSendQueue = 8
 	maxQueue     = 1<<16 - 1 - 32
@@ -55,8 +55,8 @@ func (o *Options) Validate() error {
 		name            string
 		value, min, max int
 	}{
-		{"ReadBuffer", o.ReceiveBuffer, MinBuffer, MaxBuffer},
-		{"WriteBuffer", o.SendBuffer, MinBuffer, MaxBuffer},
+		{"ReadBuffer", o.ReceiveBuffer, MinBuffer, maxBuffer},
+		{"WriteBuffer", o.SendBuffer, MinBuffer, maxBuffer},
 		{"ReceiveQueue", o.ReceiveQueue, 1, maxQueue},
 		{"SendQueue", o.SendQueue, minSendQueue, maxQueue},
 		{"Inline", max(o.Inline, 0), 1, 1 << 20},

@@ -126,8 +126,8 @@ func (c *Conn) SetLinger(linger time.Duration) error {
 
 // SetReceiveBuffer changes the limit of the window, which follows as it is read.
 func (c *Conn) SetReceiveBuffer(size int) error {
-	if size < MinBuffer || size > MaxBuffer {
-		return errRange("the size", size, MinBuffer, MaxBuffer)
+	if size < MinBuffer || size > maxBuffer {
+		return errRange("the size", size, MinBuffer, maxBuffer)
 	}
 	return c.change(func(s *Settings) {
 		s.ReceiveBuffer = size
@@ -137,8 +137,8 @@ func (c *Conn) SetReceiveBuffer(size int) error {
 
 // SetSendBuffer changes the limit on bytes posted and not done.
 func (c *Conn) SetSendBuffer(size int) error {
-	if size < MinBuffer || size > MaxBuffer {
-		return errRange("the size", size, MinBuffer, MaxBuffer)
+	if size < MinBuffer || size > maxBuffer {
+		return errRange("the size", size, MinBuffer, maxBuffer)
 	}
 	return c.change(func(s *Settings) { s.SendBuffer = size })
 }

@@ -182,7 +182,7 @@ func (m message) value() uint32 { return uint32(m & maxValue) }
 
 // The control messages. Those after the first two pass only between wefts.
 const (
-	msgDisconnect = opControl | 0
+	msgDisconnect = opControl
 	msgShutdown   = opControl | 2
 
 	msgYield    = opControl | 1<<16 // give up the buffers that I have announced

@@ -78,14 +78,12 @@ func inline(op rdma.Op, data string, at rdma.Remote) rdma.Work {
 	return rdma.Work{Op: op, Inline: true, Local: rdma.Buffer{Data: []byte(data)}, Remote: at}
 }
 
-// finalError counts completions until the connection ends.
-func finalError(t testing.TB, ep rdma.Endpoint) (completions int, err error) {
+// finalError polls until the connection ends.
+func finalError(t testing.TB, ep rdma.Endpoint) (err error) {
 	for ctx := patient(t); err == nil; {
-		var n int
-		n, err = rdma.Await(ctx, ep, make([]rdma.Completion, 8))
-		completions += n
+		_, err = rdma.Await(ctx, ep, make([]rdma.Completion, 8))
 	}
-	return completions, err
+	return err
 }
 
 func (e *endpoint) forge(s step) {
@@ -97,7 +95,7 @@ func (e *endpoint) forge(s step) {
 func TestCorruptMemoryEndsOnlyThatConnection(t *testing.T) {
 	leak.Check(t)
 	ln := listen(t, Provider{}, loopback)
-	bystander, other := connect(t, ln)
+	bystander, _ := connect(t, ln)
 	forge := func(steps ...step) func(_ testing.TB, evil, _ *endpoint, _ rdma.Region) {
 		return func(_ testing.TB, evil, _ *endpoint, _ rdma.Region) {
 			for _, s := range steps {
@@ -135,7 +133,8 @@ func TestCorruptMemoryEndsOnlyThatConnection(t *testing.T) {
 			post(t, victim, rdma.Work{Op: rdma.OpRead, Local: own.Slice(64, 128)})
 		},
 		"rings the doorbell unasked": func(_ testing.TB, evil, _ *endpoint, _ rdma.Region) {
-			for unix.Sendto(int(evil.fd), bell[:], unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL, nil) == nil {
+			for err := error(nil); err == nil; {
+				err = unix.Sendto(int(evil.fd), bell[:], unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL, nil)
 			}
 		},
 	} {
@@ -149,14 +148,13 @@ func TestCorruptMemoryEndsOnlyThatConnection(t *testing.T) {
 			must(t, err)
 
 			corrupt(t, evil, victim, own)
-			_, err = finalError(t, victim)
+			err = finalError(t, victim)
 			wantError(t, err, rdma.ErrProtocol, reason)
 			wantError(t, err, syscall.ECONNRESET, "")
 			if !bytes.HasPrefix(own.Data, []byte("kept")) {
 				t.Errorf("what had been delivered is now %q", own.Data[:4])
 			}
 			post(t, bystander, rdma.Work{Op: rdma.OpRead, Signal: true})
-			other.Wake()
 			_, err = rdma.Await(patient(t), bystander, make([]rdma.Completion, 1))
 			must(t, err)
 		})
@@ -291,7 +289,7 @@ func FuzzSegment(f *testing.F) {
 		})
 		_, _ = victim.Poll(make([]rdma.Completion, 2))
 		evil.Close()
-		if _, err := finalError(t, victim); errors.Is(err, context.DeadlineExceeded) {
+		if err := finalError(t, victim); errors.Is(err, context.DeadlineExceeded) {
 			t.Fatal("the connection never ended")
 		}
 		if zeros := make([]byte, 64); !bytes.Equal(private[:64], zeros) || !bytes.Equal(private[128:], zeros) {

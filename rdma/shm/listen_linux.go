@@ -187,7 +187,7 @@ func (l *portListener) plausible(m message, user int) bool {
 	bound, to, from := l.addr.IP, m.to.Addr(), m.from.Addr()
 	reaches := bound == to
 	if !bound.IsValid() || bound.IsUnspecified() {
-		reaches = to.Is4() && !(l.ipv6Only && !bound.Is4()) || to.Is6() && !bound.Is4()
+		reaches = to.Is4() && (bound.Is4() || !l.ipv6Only) || to.Is6() && !bound.Is4()
 	}
 	return reaches && m.to.Port() == l.addr.Port && isLocal(to) && (from == to || isLocal(from)) &&
 		(m.from.Port() >= firstUnprivilegedPort || user == 0)
