@@ -17,7 +17,7 @@ import (
 
 const (
 	// DefaultDuration makes the default tests take about 20 s with four transports.
-	DefaultDuration = 1200 * time.Millisecond
+	DefaultDuration = time.Second
 
 	maxRounds     = 7
 	shortestRound = 20 * time.Millisecond

@@ -43,8 +43,8 @@ func (c *client) send(r request) error {
 }
 
 // ask returns the server's report, once it has dealt with all that was sent.
-func (c *client) ask(kind op) (report, error) {
-	if err := c.send(request{op: kind}); err != nil {
+func (c *client) ask(question request) (report, error) {
+	if err := c.send(question); err != nil {
 		return report{}, err
 	}
 	if _, err := io.ReadFull(c.conn, c.frame[:]); err != nil {
@@ -92,7 +92,7 @@ func (s span) perSecond() float64 { return float64(s.count) / s.elapsed.Seconds(
 // measure times work, from a quiet connection until the server has acknowledged
 // the last byte.
 func (c *client) measure(work func() (count int, err error)) (span, error) {
-	before, err := c.ask(opReport)
+	before, err := c.ask(request{op: opReport})
 	if err != nil {
 		return span{}, err
 	}
@@ -101,7 +101,7 @@ func (c *client) measure(work func() (count int, err error)) (span, error) {
 	if err != nil {
 		return span{}, err
 	}
-	after, err := c.ask(opReport)
+	after, err := c.ask(request{op: opReport})
 	elapsed := max(time.Since(start), 1) // some clocks are coarse
 	cpu := cpuTime() - ownCPU + after.cpu - before.cpu
 	return span{count, elapsed, 100 * cpu.Seconds() / elapsed.Seconds()}, err

@@ -3,6 +3,7 @@ package bench
 import (
 	"fmt"
 	"io"
+	"slices"
 	"strconv"
 	"strings"
 )
@@ -83,7 +84,7 @@ func (r *Report) WriteTable(w io.Writer) error {
 			}
 			ratioHeading, ratio := "", ""
 			if result.VersusTCP > 0 {
-				ratioHeading, ratio = "vs TCP", threeDigits(result.VersusTCP)+"x"
+				ratioHeading, ratio = "vs TCP", formatRatio(result.VersusTCP)
 			}
 			if result.Transport == baseline {
 				b.WriteString("\n")
@@ -95,6 +96,9 @@ func (r *Report) WriteTable(w io.Writer) error {
 
 	fmt.Fprintf(&b, "\nSpeeds are medians of %d rounds, with every byte checked. Above 1x beats TCP.\n", r.Rounds)
 	b.WriteString("CPU is that of both processes; 100% is one core.\n")
+	if slices.ContainsFunc(r.Results, func(r Result) bool { return r.Test == "place" }) {
+		b.WriteString("Sockets have no direct placement, and stream. Of placements, each batch's last is checked.\n")
+	}
 	for _, skip := range r.Unavailable {
 		fmt.Fprintf(&b, "%s is unavailable: %s\n", skip.Provider, skip.Reason)
 	}
@@ -134,5 +138,6 @@ func formatPercent(v float64) string {
 	return fmt.Sprintf("%.0f%%", v)
 }
 
+func formatRatio(v float64) string { return threeDigits(v) + "x" }
 func formatKiB(v float64) string   { return fmt.Sprintf("%.1f KiB", v) }
 func formatCount(v float64) string { return fmt.Sprintf("%.0f", v) }

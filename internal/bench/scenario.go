@@ -56,6 +56,7 @@ var scenarios = []scenario{
 		name: "rate", title: "Stream of 64 B writes", run: stream(64, 1),
 		metrics: []metric{{"messages_per_second", "messages", formatRate("/s"), higherIsBetter}, cpuUsed},
 	},
+	{name: "place", title: "Direct placement of 1 MiB", metrics: placement, run: place},
 	{
 		name: "dial", title: "Dial, exchange 64 B, close", optional: true, run: dials,
 		metrics: []metric{{"connections_per_second", "connections", formatRate("/s"), higherIsBetter}, cpuUsed},
@@ -230,7 +231,7 @@ const (
 // idle reports the memory of the end that needs more, and the threads and CPU
 // of both. Each of the server's ends has a goroutine blocked in Read.
 func idle(ctx context.Context, t trial) ([]float64, error) {
-	farBefore, err := t.ask(opCensus)
+	farBefore, err := t.ask(request{op: opCensus})
 	if err != nil {
 		return nil, err
 	}
@@ -261,7 +262,7 @@ func idle(ctx context.Context, t trial) ([]float64, error) {
 	if err != nil {
 		return nil, err
 	}
-	far, err := t.ask(opCensus)
+	far, err := t.ask(request{op: opCensus})
 	near := census()
 	resident := max(near.resident-nearBefore.resident, far.resident-farBefore.resident)
 	threads := near.threads - nearBefore.threads + far.threads - farBefore.threads

@@ -128,9 +128,10 @@ func (s *Server) accept(ctx context.Context, l net.Listener, running *sync.WaitG
 // A session is the server's side of one connection.
 type session struct {
 	*Server
-	conn  net.Conn
-	sunk  pattern
-	frame frame
+	conn    net.Conn
+	sunk    pattern
+	frame   frame
+	mapping *weft.Mapping // holds a buffer token
 }
 
 func (s *Server) serve(ctx context.Context, conn net.Conn) error {
@@ -144,6 +145,12 @@ func (s *Server) serve(ctx context.Context, conn net.Conn) error {
 	defer watchdog.Stop()
 
 	c := &session{Server: s, conn: conn, sunk: newPattern()}
+	defer func() {
+		if c.mapping != nil {
+			_ = c.mapping.Unmap() // the connection is over either way
+			<-c.buffers
+		}
+	}()
 	for {
 		if _, err := io.ReadFull(conn, c.frame[:]); errors.Is(err, io.EOF) {
 			return nil
@@ -169,12 +176,21 @@ func (c *session) handle(ctx context.Context, r request) error {
 		return c.send(report{usage: census()})
 	case r.op == opEcho && r.size <= frameSize:
 		return c.echo(c.frame[:r.size], r.count)
+	case r.op == opPlaced:
+		return c.checkPlaced(r)
 	}
 	select {
 	case c.buffers <- struct{}{}:
-		defer func() { <-c.buffers }()
 	case <-ctx.Done():
 		return ctx.Err()
+	}
+	defer func(before *weft.Mapping) {
+		if c.mapping == before { // a new one keeps the token
+			<-c.buffers
+		}
+	}(c.mapping)
+	if r.op == opMap {
+		return c.offerMapping()
 	}
 	buf, _ := c.spare.Get().(*[maxMessage]byte)
 	defer c.spare.Put(buf)

@@ -76,7 +76,7 @@ func discover(ctx context.Context, address string) (Addresses, error) {
 		return Addresses{}, fmt.Errorf("%w: is \"weft bench --listen\" running there?", err)
 	}
 	defer c.close()
-	r, err := c.ask(opReport)
+	r, err := c.ask(request{op: opReport})
 	if err != nil {
 		return Addresses{}, fmt.Errorf("%s does not answer as \"weft bench --listen\" does: %w", address, cause(ctx, err))
 	}

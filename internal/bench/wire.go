@@ -29,6 +29,8 @@ const (
 	opSink                 // check count messages of size bytes against the pattern
 	opReport               // send a report, which acknowledges all that came before
 	opCensus               // the same, with the figures that are slow to get
+	opMap                  // map maxMessage bytes at offset 0, and send a report
+	opPlaced               // check the last of count placements of size bytes, and send a report
 )
 
 type request struct {
@@ -49,7 +51,7 @@ func parseRequest(f *frame) (request, error) {
 	switch {
 	case string(f[:len(magic)]) != magic:
 		return request{}, errForeign
-	case kind < opEcho || kind > opCensus:
+	case kind < opEcho || kind > opPlaced:
 		return request{}, fmt.Errorf("unknown request %d", kind)
 	case size > maxMessage || count > maxCount || size == 0 && count > 0:
 		return request{}, fmt.Errorf("a request for %d messages of %d bytes; the limits are %d and 1 to %d",
