@@ -26,8 +26,12 @@ type Event struct {
 }
 
 // CreateEventChannel makes a channel. The caller owns its descriptor.
-func CreateEventChannel() (*EventChannel, error) {
-	return create[EventChannel](fn.createEventChannel)
+func CreateEventChannel() (ch *EventChannel, err error) {
+	err = discovering(func() (err error) {
+		ch, err = create[EventChannel](fn.createEventChannel)
+		return err
+	})
+	return ch, err
 }
 
 // Destroy frees a channel that has no IDs, but leaves its descriptor alone.
@@ -41,7 +45,8 @@ func (ch *EventChannel) Destroy() {
 // it must not run beside DestroyQP.
 func (ch *EventChannel) Next(inspect func(Event)) error {
 	var event *cmEvent
-	if err := do(fn.getEvent, address(ch), uintptr(unsafe.Pointer(&event))); err != nil {
+	err := discovering(func() error { return do(fn.getEvent, address(ch), uintptr(unsafe.Pointer(&event))) })
+	if err != nil {
 		return err
 	}
 	copied := Event{ID: event.id, Listener: event.listener, Type: event.kind, Status: event.status}
@@ -90,7 +95,7 @@ func (id *ID) SetPath(records []byte) error { return id.set(levelIB, optionPath,
 
 // Bind takes a local address, and with it a device unless it is a wildcard.
 func (id *ID) Bind(local *Sockaddr) error {
-	return do(fn.bind, address(id), uintptr(unsafe.Pointer(local)))
+	return discovering(func() error { return do(fn.bind, address(id), uintptr(unsafe.Pointer(local))) })
 }
 
 // Listen starts to report requests.

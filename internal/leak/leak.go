@@ -16,6 +16,9 @@ import (
 // patience is how long things get to wind down. It outlasts a handshake's time-out.
 const patience = 8 * time.Second
 
+// verbsThread is the goroutine that the verbs provider keeps once it has been used.
+const verbsThread = "github.com/weft/weft/internal/ibv.serveDiscovery"
+
 // Check fails t at cleanup if goroutines, descriptors or memfd mappings made
 // since the call are still there after a few seconds. Call it first, so that it
 // runs after the test's other cleanups. It watches the whole process, so it does
@@ -49,7 +52,7 @@ func take() snapshot {
 func (s snapshot) await(limit time.Duration) error {
 	deadline := time.Now().Add(limit)
 	for {
-		errs := []error{goleak.Find(s.goroutines)}
+		errs := []error{goleak.Find(s.goroutines, goleak.IgnoreAnyFunction(verbsThread))}
 		for name, n := range held() {
 			if extra := n - s.held[name]; extra > 0 {
 				errs = append(errs, fmt.Errorf("leaked %d of %s", extra, name))
@@ -69,6 +72,11 @@ func held() map[string]int {
 	for _, entry := range entries {
 		// The listing's own descriptor is gone by now, and fails here.
 		if target, err := os.Readlink("/proc/self/fd/" + entry.Name()); err == nil {
+			if strings.HasPrefix(target, "/dev/infiniband/uverbs") {
+				// librdmacm keeps each device open, and one event descriptor with it.
+				counts["descriptor anon_inode:[infinibandevent]"]--
+				continue
+			}
 			counts["descriptor "+target]++
 		}
 	}

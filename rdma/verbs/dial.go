@@ -244,13 +244,17 @@ func (e *endpoint) handshake(ctx context.Context, begin func(*ibv.ID) error) (ib
 	if e.begun.Swap(true) {
 		return ibv.Event{}, check.Invalid("the endpoint has been connected before")
 	}
+	e.setInFlight(e.device.iwarp)
 	go func() {
+		var errno syscall.Errno
 		err := e.with(func(id *ibv.ID) error {
 			e.unheard = false
-			e.setInFlight(e.device.iwarp)
-			return begin(id)
+			errno, _ = errors.AsType[syscall.Errno](begin(id))
+			return nil
 		})
-		if errno, ok := err.(syscall.Errno); ok { //nolint:errorlint // only begin's errors are bare, and need an event
+		if err != nil {
+			e.setInFlight(false)
+		} else if errno != 0 {
 			e.event(ibv.Event{Type: ibv.EventConnectError, Status: -int32(errno)})
 		}
 	}()

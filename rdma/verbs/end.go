@@ -288,11 +288,11 @@ func (e *endpoint) event(ev ibv.Event) {
 	default:
 		return
 	}
+	e.setInFlight(false) // first, or it could undo the next step's
 	select {
 	case e.events <- ev:
 	default:
 	}
-	e.setInFlight(false)
 	if cause != nil {
 		e.note(cause)
 		e.stop()

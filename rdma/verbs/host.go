@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"net"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -71,7 +72,7 @@ func (h host) usable() error {
 	if err := h.node("rdma_cm", "rdma_ucm"); err != nil {
 		return check.Unavailable("%w", err)
 	}
-	if limit, ok := lockedLimit(); ok && limit <= minLockedMemory && os.Geteuid() != 0 {
+	if limit, ok := lockedLimit(); ok && limit <= minLockedMemory {
 		return check.Unavailable("the locked-memory limit of %d KiB is too low for any connection; %s: %w", limit>>10, cureMemory, syscall.ENOMEM)
 	}
 	if err := h.load(); err != nil {
@@ -169,20 +170,35 @@ func (h host) explainNoRoute(remote rdma.Addr, err error) error {
 	if err == nil {
 		return nil
 	}
-	return check.Unavailable("no RDMA device has a route to %v (%w): %s", remote.IP, err,
-		strings.Join(append(h.faults(), `"ip route get" must lead to an interface in "rdma link" whose device has a driver in ibverbs-providers`), "; "))
+	cure := `"ip route get" must lead to an interface in "rdma link" whose device has a driver in ibverbs-providers`
+	if remote.Native {
+		cure = "a GID needs InfiniBand and its subnet manager"
+	}
+	return check.Unavailable("no RDMA device has a route to %v (%w): %s", remote.IP, err, strings.Join(append(h.faults(), cure), "; "))
 }
 
 func (h host) explainNoBind(addr rdma.Addr, err error) error {
-	wildcard := addr.IP.IsUnspecified()
-	if err == nil || !errors.Is(err, syscall.ENODEV) && (wildcard || !errors.Is(err, syscall.EADDRNOTAVAIL)) {
+	noDevice := errors.Is(err, syscall.ENODEV) || errors.Is(err, syscall.EADDRNOTAVAIL) && !isOurs(addr)
+	if !noDevice {
 		return explainListen(err)
+	}
+	if addr.Native {
+		return check.Unavailable("no InfiniBand port has the GID %v (%w); on RoCE and iWARP use an IP address", addr.IP, err)
 	}
 	cure := `use the address of an interface in "rdma link"`
 	if found := h.addresses(); len(found) > 0 {
 		cure += ", such as " + strings.Join(found[:min(len(found), 4)], " or ")
 	}
 	return check.Unavailable("no RDMA device has the address %v (%w): %s", addr.IP, err, strings.Join(append(h.faults(), cure), "; "))
+}
+
+// isOurs reports whether addr is known to be this host's. An unknown GID is ENODEV anyway.
+func isOurs(addr rdma.Addr) bool {
+	assigned, _ := net.InterfaceAddrs() // with none, only wildcards are ours
+	return addr.Native || addr.IP.IsUnspecified() || slices.ContainsFunc(assigned, func(a net.Addr) bool {
+		network, ok := a.(*net.IPNet)
+		return ok && network.IP.Equal(addr.IP.AsSlice())
+	})
 }
 
 // explainListen undoes the kernel's habit of calling a clash with a wildcard EADDRNOTAVAIL.
@@ -193,12 +209,18 @@ func explainListen(err error) error {
 	return os.NewSyscallError("bind", err)
 }
 
-// lockedLimit does not look at CAP_IPC_LOCK, which lifts the limit only outside
-// user namespaces.
 func lockedLimit() (bytes uint64, limited bool) {
 	var limit unix.Rlimit
 	err := unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit)
-	return limit.Cur, err == nil && limit.Cur != unix.RLIM_INFINITY
+	return limit.Cur, err == nil && limit.Cur != unix.RLIM_INFINITY && !mayLockAny()
+}
+
+// mayLockAny looks for CAP_IPC_LOCK, which counts only in the first user namespace.
+func mayLockAny() bool {
+	var sets [2]unix.CapUserData
+	err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0])
+	return err == nil && sets[0].Effective&(1<<unix.CAP_IPC_LOCK) != 0 &&
+		strings.HasSuffix(thisHost.read("proc/self/uid_map"), " 4294967295")
 }
 
 // explainMemory names the locked-memory limit if that may be why a call failed.

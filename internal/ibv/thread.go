@@ -1,0 +1,32 @@
+//go:build linux && (amd64 || arm64) && !noverbs
+
+package ibv
+
+import (
+	"runtime"
+	"sync"
+)
+
+// Older librdmacm sorts devices by the difference of their addresses, cut to an int.
+// If threads with distant malloc arenas allocate them, then a device added later
+// makes it forget the working ones, and in the end deadlock. So every call that
+// may discover a device runs on one thread, which lives as long as the process.
+var discoverer = sync.OnceValue(func() chan<- func() {
+	calls := make(chan func())
+	go serveDiscovery(calls)
+	return calls
+})
+
+func serveDiscovery(calls <-chan func()) {
+	runtime.LockOSThread()
+	for f := range calls {
+		f()
+	}
+}
+
+// discovering runs f, which must not block, on that thread.
+func discovering(f func() error) error {
+	done := make(chan error, 1)
+	discoverer() <- func() { done <- f() }
+	return <-done
+}
