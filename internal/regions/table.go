@@ -35,6 +35,7 @@ type entry struct {
 	key    uint32
 	access rdma.Access
 	live   bool
+	void   bool // the peer has invalidated it
 }
 
 // A Table maps keys to memory. The zero value is empty. Callers guard it.
@@ -106,7 +107,7 @@ func (t *Table) Remote(r rdma.Remote, n int, right rdma.Access) ([]byte, error) 
 		return nil, nil
 	}
 	e := t.find(r.Key)
-	if e == nil {
+	if e == nil || e.void {
 		return nil, BadKey
 	}
 	if e.access&right == 0 {
@@ -123,13 +124,13 @@ func (t *Table) Remote(r rdma.Remote, n int, right rdma.Access) ([]byte, error) 
 // a Fault.
 func (t *Table) Invalidate(key uint32) error {
 	e := t.find(key)
-	if e == nil {
+	if e == nil || e.void {
 		return BadKey
 	}
 	if e.access&rdma.AccessRemoteInvalidate == 0 {
 		return Denied
 	}
-	e.access = 0
+	e.void = true
 	return nil
 }
 

@@ -56,3 +56,18 @@ func TestTheTableIsBounded(t *testing.T) {
 		}
 	}
 }
+
+func TestAnInvalidatedKeyIsUnknownToThePeerAlone(t *testing.T) {
+	var table Table
+	r, err := table.Add(make([]byte, 8), rdma.AccessRemoteWrite|rdma.AccessRemoteInvalidate)
+	if err = errors.Join(err, table.Invalidate(r.Remote.Key)); err != nil {
+		t.Fatal(err)
+	}
+	_, err = table.Remote(r.Remote, 1, rdma.AccessRemoteWrite)
+	if again := table.Invalidate(r.Remote.Key); !errors.Is(err, BadKey) || !errors.Is(again, BadKey) {
+		t.Errorf("a Write gives %v and a second invalidation %v, want BadKey", err, again)
+	}
+	if err := errors.Join(table.Local(r.Slice(0, 8)), table.Remove(r.LocalKey)); err != nil {
+		t.Error(err)
+	}
+}
