@@ -63,7 +63,7 @@ func locate(route rdma.Route) (portHolder, error) {
 	case len(route.PathRecords) > 0:
 		return portHolder{}, check.Unsupported("path records need InfiniBand")
 	case remote.Native:
-		return portHolder{}, check.Unavailable("a GID needs InfiniBand or RoCE")
+		return portHolder{}, check.Unavailable("a GID needs InfiniBand")
 	case remote.Path != "":
 		if local != (rdma.Addr{}) {
 			return portHolder{}, check.Unsupported("a socket path takes no source address")

@@ -52,7 +52,7 @@ func (p Provider) Listen(ctx context.Context, addr rdma.Addr, opt rdma.ListenOpt
 	case addr.Path != "":
 		l.socket, err = listenPath(addr.Path)
 	case addr.Native:
-		err = check.Unavailable("a GID needs InfiniBand or RoCE")
+		err = check.Unavailable("a GID needs InfiniBand")
 	default:
 		err = l.listenPort(ctx, opt)
 	}
