@@ -118,7 +118,7 @@ func (e *endpoint) build(id *ibv.ID, cfg rdma.Config, privateData int) error {
 	d := e.device
 	e.caps = d.caps(cfg, port, id.Path)
 	e.caps.PrivateData = privateData
-	if limit, limited := lockedLimit(); limited {
+	if limit, limited := lockedLimit(); limited && !locksWithoutLimit() {
 		e.caps.Lockable = int(max(min(limit, math.MaxInt), 1))
 	}
 
