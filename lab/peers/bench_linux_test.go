@@ -1,0 +1,142 @@
+package peers
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/weft/weft"
+	"github.com/weft/weft/internal/ibv"
+	"github.com/weft/weft/internal/lab"
+)
+
+// An rstreamJob is one end of rstream's load on verbs. It prints a measurement.
+type rstreamJob struct {
+	Address string
+	Client  bool
+	Load    load
+}
+
+type measurement struct {
+	Elapsed time.Duration
+	Counts  ibv.Counts
+}
+
+func (j *rstreamJob) connect(ctx context.Context) (*weft.Conn, error) {
+	if j.Client {
+		return weft.Dial("verbs", j.Address)
+	}
+	ln, err := weft.Listen("verbs", j.Address)
+	if err != nil {
+		return nil, err
+	}
+	defer ln.Close()
+	fmt.Print(readyLine)
+	return ln.AcceptConn(ctx)
+}
+
+func (j *rstreamJob) run(ctx context.Context) error {
+	c, err := j.connect(ctx)
+	if err != nil {
+		return err
+	}
+	defer c.Close()
+	r := newRstream(c, j.Client, false, j.Load)
+	if err := r.sync(); err != nil {
+		return err
+	}
+	stop, began := ibv.StartCounting(), time.Now()
+	if err := r.run(j.Load); err != nil {
+		return err
+	}
+	m := measurement{time.Since(began), stop()}
+	if !j.Client { // so that its exit does not compete with the client's last reads
+		if _, err := io.Copy(io.Discard, c); err != nil {
+			return err
+		}
+	}
+	return json.NewEncoder(os.Stdout).Encode(m)
+}
+
+// timeWeft returns the client's time for a message, and both ends' counts.
+func timeWeft(b *testing.B, d lab.Device, l load) (time.Duration, []ibv.Counts) {
+	address := newAddress(d.IP).String()
+	server := startJob(b, job{Rstream: &rstreamJob{address, false, l}})
+	server.awaitOutput(readyLine)
+	client := startJob(b, job{Rstream: &rstreamJob{address, true, l}})
+	var ends [2]measurement
+	for i, p := range []*program{client, server} {
+		must(b, json.Unmarshal([]byte(strings.TrimPrefix(p.succeed(), readyLine)), &ends[i]))
+	}
+	return ends[0].Elapsed / time.Duration(l.messages()), []ibv.Counts{ends[0].Counts, ends[1].Counts}
+}
+
+func timeC(b *testing.B, d lab.Device, l load) time.Duration {
+	addr := newAddress(d.IP)
+	server := start(b, l.command("rstream", meeting{addr: addr, weDial: true}, ""))
+	server.awaitListener(addr.Port())
+	elapsed := perMessage(b, start(b, l.command("rstream", meeting{addr: addr}, "")))
+	perMessage(b, server)
+	return elapsed
+}
+
+// BenchmarkRstream runs two processes of weft and two of rstream in turn, once for
+// each iteration, so give it a count: -benchtime 5x. It reports the median of the
+// pairs' ratios: time/C should be at most 1.5, and rate/C at least 1. Counts are
+// the sum of both ends for each message of the application's; calls leave out the
+// polls that found nothing.
+func BenchmarkRstream(b *testing.B) {
+	for _, d := range lab.Devices(b) {
+		b.Run(d.Name+"/round_trip_64", func(b *testing.B) { compare(b, d, load{64, 1, 1000}) })
+		b.Run(d.Name+"/throughput_64", func(b *testing.B) { compare(b, d, load{64, 5000, 1}) })
+		b.Run(d.Name+"/throughput_64K", func(b *testing.B) { compare(b, d, load{64 << 10, 200, 1}) })
+	}
+}
+
+func compare(b *testing.B, d lab.Device, l load) {
+	var ours, theirs, ratios []float64
+	var counts []ibv.Counts
+	for b.Loop() {
+		var c time.Duration
+		cFirst := len(ratios)%2 == 0
+		if cFirst {
+			c = timeC(b, d, l)
+		}
+		w, ends := timeWeft(b, d, l)
+		if !cFirst {
+			c = timeC(b, d, l)
+		}
+		ours, theirs = append(ours, w.Seconds()*1e6), append(theirs, c.Seconds()*1e6)
+		ratios, counts = append(ratios, float64(w)/float64(c)), append(counts, ends...)
+	}
+	b.ReportMetric(0, "ns/op") // mostly the starting of processes
+	if l.Count == 1 {
+		b.ReportMetric(median(ratios), "time/C")
+	} else {
+		b.ReportMetric(1/median(ratios), "rate/C")
+	}
+	b.ReportMetric(median(ours), "weft-µs/msg")
+	b.ReportMetric(median(theirs), "C-µs/msg")
+
+	totals := make(map[string]uint64)
+	for _, c := range counts {
+		totals["calls/msg"] += c.Calls() - c.EmptyPolls
+		totals["empty-polls/msg"] += c.EmptyPolls
+		totals["send-WRs/msg"] += c.SendRequests
+		totals["recv-WRs/msg"] += c.ReceiveRequests
+	}
+	for unit, total := range totals {
+		b.ReportMetric(float64(total)/float64(len(ratios)*l.messages()), unit)
+	}
+}
+
+func median(values []float64) float64 {
+	sorted := slices.Sorted(slices.Values(values))
+	return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]) / 2
+}
