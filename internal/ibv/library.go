@@ -21,6 +21,7 @@ var fn struct {
 	createCompChannel, destroyCompChannel                uintptr
 	createCQ, destroyCQ, getCQEvent, ackCQEvents         uintptr
 	queryQP, modifyQP, createQP, destroyQP               uintptr
+	createAH, destroyAH                                  uintptr
 	createEventChannel, destroyEventChannel              uintptr
 	getEvent, ackEvent, createID, destroyID, setOption   uintptr
 	bind, listen, resolveAddr, resolveRoute              uintptr
@@ -60,6 +61,8 @@ func Load() error {
 		"ibv_destroy_cq":           &fn.destroyCQ,
 		"ibv_get_cq_event":         &fn.getCQEvent,
 		"ibv_ack_cq_events":        &fn.ackCQEvents,
+		"ibv_create_ah":            &fn.createAH,
+		"ibv_destroy_ah":           &fn.destroyAH,
 		"ibv_query_qp":             &fn.queryQP,
 		"ibv_modify_qp":            &fn.modifyQP,
 	})

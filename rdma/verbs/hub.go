@@ -56,7 +56,9 @@ type owner interface {
 	abandon(cause error)
 }
 
-func newHandle(o owner) (*handle, error) {
+func newHandle(o owner) (*handle, error) { return newHandleOf(o, (*ibv.EventChannel).CreateID) }
+
+func newHandleOf(o owner, create func(*ibv.EventChannel) (*ibv.ID, error)) (*handle, error) {
 	registry.Lock()
 	if registry.hub == nil {
 		h, err := openHub()
@@ -70,7 +72,7 @@ func newHandle(o owner) (*handle, error) {
 	h.users++
 	registry.Unlock()
 
-	id, err := h.channel.CreateID()
+	id, err := create(h.channel)
 	if err != nil {
 		h.release()
 		return nil, os.NewSyscallError("rdma_create_id", err)
