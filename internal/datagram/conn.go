@@ -86,7 +86,7 @@ func New(udp *net.UDPConn, config Config) (*Conn, error) {
 	for _, qp := range config.QueuePairs {
 		c.ports = append(c.ports, &port{
 			QueuePair: qp, qpn: qp.Endpoint.Caps().QPN,
-			header: appendUD(nil, netip.AddrPortFrom(qp.IP, c.local.Port())),
+			header: udHeader(netip.AddrPortFrom(qp.IP, c.local.Port())),
 		})
 	}
 	c.ctx, c.cancel = context.WithCancel(context.Background())

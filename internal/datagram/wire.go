@@ -72,10 +72,10 @@ func parseUDP(packet []byte, from netip.Addr) (h udpHeader, payload []byte, ok b
 	return h, packet[length:], true
 }
 
-// appendUD appends the header of a packet on a queue pair.
-func appendUD(b []byte, source netip.AddrPort) []byte {
+// udHeader returns what starts each packet on a queue pair.
+func udHeader(source netip.AddrPort) []byte {
 	version, _, length := shape(source.Addr())
-	b = binary.BigEndian.AppendUint16(append(b, version, byte(length)), source.Port())
+	b := binary.BigEndian.AppendUint16([]byte{version, byte(length)}, source.Port())
 	if version == 6 {
 		b = append(b, 0, 0, 0, 0) // flow information
 	}
