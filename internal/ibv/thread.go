@@ -7,10 +7,10 @@ import (
 	"sync"
 )
 
-// Older librdmacm sorts devices by the difference of their addresses, cut to an int.
-// If threads with distant malloc arenas allocate them, then a device added later
-// makes it forget the working ones, and in the end deadlock. So every call that
-// may discover a device runs on one thread, which lives as long as the process.
+// Before version 52, librdmacm sorts devices by the difference of their addresses,
+// cut to an int. If threads with distant malloc arenas allocate them, a device
+// added later makes it forget the working ones, and in the end deadlock. So every
+// call that may discover a device runs on one thread, which is never let go.
 var discoverer = sync.OnceValue(func() chan<- func() {
 	calls := make(chan func())
 	go serveDiscovery(calls)

@@ -62,6 +62,23 @@ func TestSourcePortAndTypeOfService(t *testing.T) {
 	})
 }
 
+func TestSoftIWARPAvoidsPortsThatTCPHolds(t *testing.T) {
+	d := lab.Devices(t)[1]
+	const setting = "/proc/sys/net/ipv4/ip_local_port_range"
+	usual, err := os.ReadFile(setting)
+	must(t, errors.Join(err, os.WriteFile(setting, []byte("7100 7119"), 0)))
+	defer func() { must(t, os.WriteFile(setting, usual, 0)) }()
+	for range 12 {
+		taken, err := net.ListenTCP("tcp4", &net.TCPAddr{IP: d.IP.AsSlice()})
+		must(t, err)
+		defer taken.Close()
+	}
+	l := listenAt(t, rdma.Addr{IP: d.IP, Port: 7003}, rdma.ListenOptions{})
+	for range 5 {
+		connect(t, l, rdma.Route{Remote: l.Addr()}, rdma.Config{})
+	}
+}
+
 func TestPortIsReusedUnlessForbidden(t *testing.T) {
 	d := lab.Devices(t)[0]
 	l := listenAt(t, rdma.Addr{IP: d.IP}, rdma.ListenOptions{})

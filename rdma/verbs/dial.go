@@ -3,10 +3,8 @@
 package verbs
 
 import (
-	"bytes"
 	"context"
 	"errors"
-	"fmt"
 	"math/bits"
 	"net/netip"
 	"os"
@@ -15,7 +13,6 @@ import (
 
 	"github.com/weft/weft/internal/check"
 	"github.com/weft/weft/internal/ibv"
-	"github.com/weft/weft/internal/lobby"
 	"github.com/weft/weft/rdma"
 )
 
@@ -28,12 +25,6 @@ const (
 	privateNative  = 92 // there is no IP header to carry
 	privateAnswer  = 148
 	privateIWARP   = 251 // the library's 255, less MPA's read depths
-
-	// rejectNoListener is InfiniBand's "invalid service ID".
-	rejectNoListener = 8
-
-	// rnrPause encodes 0.64 ms. The connection manager's choice is 655 ms.
-	rnrPause = 12
 
 	// Exponents of the wait for an acknowledgement: 67 ms, and RoCE's usual 537 ms.
 	minAckTimeout, usualAckTimeout = 14, 17
@@ -48,16 +39,80 @@ func resolve(ctx context.Context, route rdma.Route, cfg rdma.Config) (rdma.Outgo
 	if err := thisHost.usable(); err != nil {
 		return nil, err
 	}
-	e := newEndpoint()
-	var err error
-	if e.handle, err = newHandle(e); err != nil {
+	e, err := findDevice(ctx, route)
+	if err == nil && e.device.siw && route.Local.Port == 0 {
+		first := e
+		defer first.Close()
+		e, err = findFreePort(ctx, route, first.local.IP)
+	}
+	if err != nil {
 		return nil, err
 	}
-	if err := e.resolve(ctx, route, cfg); err != nil {
+	if err := e.findPath(ctx, route, cfg); err != nil {
 		_ = e.Close()
 		return nil, err
 	}
 	return outgoing{e}, nil
+}
+
+func findDevice(ctx context.Context, route rdma.Route) (_ *endpoint, err error) {
+	e := newEndpoint()
+	if e.handle, err = newHandle(e); err != nil {
+		return nil, err
+	}
+	err = e.with(func(id *ibv.ID) error { return resolveAddr(id, route) })
+	if err == nil {
+		err = e.step(ctx, ibv.EventAddrResolved, route.Remote)
+	}
+	if err == nil {
+		err = e.with(e.locate)
+	}
+	if err != nil {
+		_ = e.Close()
+		return nil, err
+	}
+	return e, nil
+}
+
+// findFreePort lets TCP choose the source port. The connection manager would do
+// so without regard to TCP, and Soft-iWARP would then fail to connect from it.
+func findFreePort(ctx context.Context, route rdma.Route, source netip.Addr) (*endpoint, error) {
+	for attempt := 1; ; attempt++ {
+		port, err := freeTCPPort(source)
+		if err != nil {
+			return nil, err
+		}
+		route.Local = rdma.Addr{IP: source, Port: port}
+		e, err := findDevice(ctx, route)
+		if !errors.Is(err, syscall.EADDRINUSE) || attempt == portAttempts {
+			return e, err
+		}
+	}
+}
+
+func freeTCPPort(ip netip.Addr) (uint16, error) {
+	family, wildcard := syscall.AF_INET6, syscall.Sockaddr(&syscall.SockaddrInet6{})
+	if ip.Is4() {
+		family, wildcard = syscall.AF_INET, &syscall.SockaddrInet4{}
+	}
+	fd, err := syscall.Socket(family, syscall.SOCK_STREAM|syscall.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return 0, os.NewSyscallError("socket", err)
+	}
+	defer syscall.Close(fd)
+	// With this, a child that briefly inherits the socket does not block the port.
+	defer syscall.SetsockoptInt(fd, syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 1) //nolint:errcheck // only a precaution
+	if err := syscall.Bind(fd, wildcard); err != nil {
+		return 0, os.NewSyscallError("bind", err)
+	}
+	switch bound, err := syscall.Getsockname(fd); bound := bound.(type) {
+	case *syscall.SockaddrInet4:
+		return uint16(bound.Port), nil
+	case *syscall.SockaddrInet6:
+		return uint16(bound.Port), nil
+	default:
+		return 0, os.NewSyscallError("getsockname", err)
+	}
 }
 
 func checkAddr(a rdma.Addr) error {
@@ -86,19 +141,8 @@ func checkRoute(route rdma.Route) error {
 	return nil
 }
 
-func (e *endpoint) resolve(ctx context.Context, route rdma.Route, cfg rdma.Config) error {
-	err := e.with(func(id *ibv.ID) error { return resolveAddr(id, route) })
-	if err == nil {
-		err = e.step(ctx, ibv.EventAddrResolved, route.Remote)
-	}
-	if err != nil {
-		return err
-	}
-
-	err = e.with(func(id *ibv.ID) error {
-		if err := e.locate(id); err != nil {
-			return err
-		}
+func (e *endpoint) findPath(ctx context.Context, route rdma.Route, cfg rdma.Config) error {
+	err := e.with(func(id *ibv.ID) error {
 		if len(route.PathRecords) == 0 {
 			return thisHost.explainNoRoute(route.Remote, id.ResolveRoute(resolveTimeout))
 		}
@@ -176,120 +220,4 @@ func (e *endpoint) step(ctx context.Context, want int32, remote rdma.Addr) error
 		return thisHost.explainNoRoute(remote, statusError(ev))
 	}
 	return err
-}
-
-// next waits for the connection manager's next event.
-func (e *endpoint) next(ctx context.Context) (ibv.Event, error) {
-	if err := ctx.Err(); err != nil {
-		return ibv.Event{}, err
-	}
-	select {
-	case ev := <-e.events:
-		return ev, nil
-	case <-e.ending.done:
-		if len(e.events) > 0 {
-			return <-e.events, nil
-		}
-		return ibv.Event{}, e.refusal()
-	case <-ctx.Done():
-		return ibv.Event{}, ctx.Err()
-	case <-time.After(lobby.Timeout):
-		return ibv.Event{Type: ibv.EventUnreachable, Status: -int32(syscall.ETIMEDOUT)}, nil
-	}
-}
-
-func statusError(ev ibv.Event) error {
-	if ev.Status < -1 { // librdmacm gives -1 for a failure of its own
-		return syscall.Errno(-ev.Status)
-	}
-	return fmt.Errorf("connection manager event %d with status %d", ev.Type, ev.Status)
-}
-
-func (o outgoing) Connect(ctx context.Context, p rdma.Params) (rdma.Params, error) {
-	offer, err := o.offer(p)
-	if err != nil {
-		return rdma.Params{}, err
-	}
-	ev, err := o.handshake(ctx, func(id *ibv.ID) error { return id.Connect(offer) })
-	if err != nil {
-		return rdma.Params{}, err
-	}
-	if o.device.siw { // its reply, unlike its request, is not turned as InfiniBand's is
-		ev.ResponderResources, ev.InitiatorDepth = ev.InitiatorDepth, ev.ResponderResources
-	}
-	answer := peerParams(ev.Params)
-	o.start(offer.InitiatorDepth > 0 && answer.ReadsIn > 0)
-	return answer, nil
-}
-
-// offer checks and converts what this side will send.
-func (e *endpoint) offer(p rdma.Params) (ibv.Params, error) {
-	depth := func(wish int) uint8 { return uint8(min(max(wish, 0), e.caps.ReadDepth)) }
-	return ibv.Params{
-		PrivateData:        bytes.Clone(p.PrivateData),
-		ResponderResources: depth(p.ReadsIn),
-		InitiatorDepth:     depth(p.ReadsOut),
-	}, check.PrivateData(p.PrivateData, e.caps.PrivateData)
-}
-
-func peerParams(p ibv.Params) rdma.Params {
-	return rdma.Params{PrivateData: p.PrivateData, ReadsIn: int(p.InitiatorDepth), ReadsOut: int(p.ResponderResources)}
-}
-
-// handshake calls begin, which may block, and waits until the connection is up.
-func (e *endpoint) handshake(ctx context.Context, begin func(*ibv.ID) error) (ibv.Event, error) {
-	if err := ctx.Err(); err != nil {
-		return ibv.Event{}, err
-	}
-	if e.begun.Swap(true) {
-		return ibv.Event{}, check.Invalid("the endpoint has been connected before")
-	}
-	e.setInFlight(e.device.iwarp)
-	go func() {
-		var errno syscall.Errno
-		err := e.with(func(id *ibv.ID) error {
-			e.unheard = false
-			errno, _ = errors.AsType[syscall.Errno](begin(id))
-			return nil
-		})
-		if err != nil {
-			e.setInFlight(false)
-		} else if errno != 0 {
-			e.event(ibv.Event{Type: ibv.EventConnectError, Status: -int32(errno)})
-		}
-	}()
-
-	ev, err := e.next(ctx)
-	if err == nil && ev.Type != ibv.EventEstablished && ev.Type != ibv.EventDisconnected {
-		err = e.rejection(ev)
-	}
-	if err != nil {
-		e.note(check.Lost(err))
-		go e.stop()
-	}
-	return ev, err
-}
-
-func (e *endpoint) rejection(ev ibv.Event) error {
-	switch {
-	case ev.Type != ibv.EventRejected:
-		return fmt.Errorf("connecting through %s: %w", e.device.name, statusError(ev))
-	case !e.device.iwarp && ev.Status == rejectNoListener,
-		ev.Status == -int32(syscall.ECONNREFUSED) && len(ev.PrivateData) == 0:
-		return syscall.ECONNREFUSED
-	case e.device.iwarp: // it has no reasons
-		return &rdma.RejectError{Reason: rdma.RejectConsumer, PrivateData: ev.PrivateData}
-	}
-	return &rdma.RejectError{Reason: rdma.RejectReason(ev.Status), PrivateData: ev.PrivateData}
-}
-
-// start opens the send queue.
-func (e *endpoint) start(mayRead bool) {
-	if !e.device.iwarp {
-		// Without it a late receive is only slower.
-		_ = e.with(func(*ibv.ID) error { return e.qp.SetRNRTimer(rnrPause) })
-	}
-	e.send.Lock()
-	defer e.send.Unlock()
-	e.send.connected, e.send.mayRead = true, mayRead
 }

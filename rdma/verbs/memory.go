@@ -76,7 +76,7 @@ func (e *endpoint) mayRegister(size int, access rdma.Access) error {
 		return check.Invalid("a region of %d bytes", size)
 	case access&^allAccess != 0:
 		return check.Invalid("unknown access %#x", uint8(access))
-	case access&rdma.AccessRemoteInvalidate != 0 && !(e.caps.Invalidate && e.established.Load() && size <= maxTransfer):
+	case access&rdma.AccessRemoteInvalidate != 0 && (!e.caps.Invalidate || !e.established.Load() || size > maxTransfer):
 		return check.Invalid("AccessRemoteInvalidate needs Caps.Invalidate, a connection and at most %d bytes", maxTransfer)
 	}
 	return nil

@@ -1,0 +1,141 @@
+//go:build linux && (amd64 || arm64) && !noverbs
+
+package verbs
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"syscall"
+	"time"
+
+	"github.com/weft/weft/internal/check"
+	"github.com/weft/weft/internal/ibv"
+	"github.com/weft/weft/internal/lobby"
+	"github.com/weft/weft/rdma"
+)
+
+const (
+	// rejectNoListener is InfiniBand's "invalid service ID".
+	rejectNoListener = 8
+
+	// rnrPause encodes 0.64 ms. The connection manager's choice is 655 ms.
+	rnrPause = 12
+)
+
+func (o outgoing) Connect(ctx context.Context, p rdma.Params) (rdma.Params, error) {
+	offer, err := o.offer(p)
+	if err != nil {
+		return rdma.Params{}, err
+	}
+	ev, err := o.handshake(ctx, func(id *ibv.ID) error { return id.Connect(offer) })
+	if err != nil {
+		return rdma.Params{}, err
+	}
+	if o.device.siw { // its reply, unlike its request, is not turned as InfiniBand's is
+		ev.ResponderResources, ev.InitiatorDepth = ev.InitiatorDepth, ev.ResponderResources
+	}
+	answer := peerParams(ev.Params)
+	o.start(offer.InitiatorDepth > 0 && answer.ReadsIn > 0)
+	return answer, nil
+}
+
+// offer checks and converts what this side will send.
+func (e *endpoint) offer(p rdma.Params) (ibv.Params, error) {
+	depth := func(wish int) uint8 { return uint8(min(max(wish, 0), e.caps.ReadDepth)) }
+	return ibv.Params{
+		PrivateData:        bytes.Clone(p.PrivateData),
+		ResponderResources: depth(p.ReadsIn),
+		InitiatorDepth:     depth(p.ReadsOut),
+	}, check.PrivateData(p.PrivateData, e.caps.PrivateData)
+}
+
+func peerParams(p ibv.Params) rdma.Params {
+	return rdma.Params{PrivateData: p.PrivateData, ReadsIn: int(p.InitiatorDepth), ReadsOut: int(p.ResponderResources)}
+}
+
+// handshake calls begin, which may block, and waits until the connection is up.
+func (e *endpoint) handshake(ctx context.Context, begin func(*ibv.ID) error) (ibv.Event, error) {
+	if err := ctx.Err(); err != nil {
+		return ibv.Event{}, err
+	}
+	if e.begun.Swap(true) {
+		return ibv.Event{}, check.Invalid("the endpoint has been connected before")
+	}
+	e.setInFlight(e.device.iwarp)
+	go func() {
+		var errno syscall.Errno
+		err := e.with(func(id *ibv.ID) error {
+			e.unheard = false
+			errno, _ = errors.AsType[syscall.Errno](begin(id))
+			return nil
+		})
+		if err != nil {
+			e.setInFlight(false)
+		} else if errno != 0 {
+			e.event(ibv.Event{Type: ibv.EventConnectError, Status: -int32(errno)})
+		}
+	}()
+
+	ev, err := e.next(ctx)
+	if err == nil && ev.Type != ibv.EventEstablished && ev.Type != ibv.EventDisconnected {
+		err = e.rejection(ev)
+	}
+	if err != nil {
+		e.note(check.Lost(err))
+		go e.stop()
+	}
+	return ev, err
+}
+
+func (e *endpoint) rejection(ev ibv.Event) error {
+	switch {
+	case ev.Type != ibv.EventRejected:
+		return fmt.Errorf("connecting through %s: %w", e.device.name, statusError(ev))
+	case !e.device.iwarp && ev.Status == rejectNoListener,
+		ev.Status == -int32(syscall.ECONNREFUSED) && len(ev.PrivateData) == 0:
+		return syscall.ECONNREFUSED
+	case e.device.iwarp: // it has no reasons
+		return &rdma.RejectError{Reason: rdma.RejectConsumer, PrivateData: ev.PrivateData}
+	}
+	return &rdma.RejectError{Reason: rdma.RejectReason(ev.Status), PrivateData: ev.PrivateData}
+}
+
+// start opens the send queue.
+func (e *endpoint) start(mayRead bool) {
+	if !e.device.iwarp {
+		// Without it a late receive is only slower.
+		_ = e.with(func(*ibv.ID) error { return e.qp.SetRNRTimer(rnrPause) })
+	}
+	e.send.Lock()
+	defer e.send.Unlock()
+	e.send.connected, e.send.mayRead = true, mayRead
+}
+
+// next waits for the connection manager's next event.
+func (e *endpoint) next(ctx context.Context) (ibv.Event, error) {
+	if err := ctx.Err(); err != nil {
+		return ibv.Event{}, err
+	}
+	select {
+	case ev := <-e.events:
+		return ev, nil
+	case <-e.ending.done:
+		if len(e.events) > 0 {
+			return <-e.events, nil
+		}
+		return ibv.Event{}, e.refusal()
+	case <-ctx.Done():
+		return ibv.Event{}, ctx.Err()
+	case <-time.After(lobby.Timeout):
+		return ibv.Event{Type: ibv.EventUnreachable, Status: -int32(syscall.ETIMEDOUT)}, nil
+	}
+}
+
+func statusError(ev ibv.Event) error {
+	if ev.Status < -1 { // librdmacm gives -1 for a failure of its own
+		return syscall.Errno(-ev.Status)
+	}
+	return fmt.Errorf("connection manager event %d with status %d", ev.Type, ev.Status)
+}
