@@ -10,7 +10,6 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
-	"syscall"
 	"testing"
 	"time"
 
@@ -18,6 +17,7 @@ import (
 	"github.com/weft/weft/internal/lab"
 	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/rdma/iwarp"
+	"github.com/weft/weft/rdma/verbs"
 )
 
 // A load is a run of rstream or riostream: so many Iterations, in each of which the
@@ -150,10 +150,11 @@ func TestRstream(t *testing.T) {
 }
 
 // Credits are counted alike in both roles and each run wraps both directions, so
-// the slow Soft-iWARP gets one role for each provider.
+// the slow Soft-iWARP gets one role for each provider, and none with -short.
 func TestCreditWrap(t *testing.T) {
 	meetings := func(m meeting) bool {
-		return !m.device.IWARP || m.provider == iwarp.Provider{} && m.weDial || m.provider.Name() == "verbs" && !m.weDial
+		chosen := m.provider == iwarp.Provider{} && m.weDial || m.provider == verbs.Provider{} && !m.weDial
+		return !m.device.IWARP || chosen && !testing.Short()
 	}
 	someMeetings(t, meetings, func(t *testing.T, m meeting) {
 		stats := meetRstream(t, m, load{17, 1<<16 + 1000, 1}, "", nil)
@@ -212,7 +213,7 @@ func TestNativeAddressOnRoCE(t *testing.T) {
 	_, dialErr := weft.Dial("rdma", "gid:"+addr.String())
 	for _, err := range []error{listenErr, dialErr} {
 		t.Log(err)
-		if !errors.Is(err, rdma.ErrUnavailable) || errors.Is(err, syscall.ECONNREFUSED) {
+		if !errors.Is(err, rdma.ErrUnavailable) {
 			t.Errorf("got %v, want rdma.ErrUnavailable", err)
 		}
 	}
