@@ -120,7 +120,9 @@ func TestCapture(t *testing.T) {
 			t.Parallel()
 			pcap, key := record(t, provider)
 			d := dissect(t, pcap)
-			const frames = 13
+			// Ready-to-receive, its answer, and more if that answer is slow.
+			emptyWrites := max(d.count("iwarp_mpa.ulpdulength", ": 14 bytes"), 2)
+			frames := 11 + emptyWrites
 			good := 0
 			if provider.CRC {
 				good = frames
@@ -138,7 +140,7 @@ func TestCapture(t *testing.T) {
 				{"iwarp_mpa.crc_check", "Good CRC32", good},
 				{"iwarp_ddp.dv", "version: 1", frames},
 				{"iwarp_rdma.version", "Version: 1", frames},
-				{"iwarp_rdma.opcode", "Write (0x0)", 6}, // with ready-to-receive, its answer and the refused one
+				{"iwarp_rdma.opcode", "Write (0x0)", 4 + emptyWrites},
 				{"iwarp_rdma.opcode", "Read Request (0x1)", 1},
 				{"iwarp_rdma.opcode", "Read Response (0x2)", 3},
 				{"iwarp_rdma.opcode", "Send (0x3)", 1},

@@ -113,16 +113,25 @@ func perMessage(t testing.TB, p *program) time.Duration {
 // meetRstream runs l, calling pause, if there is one, after the first exchange.
 func meetRstream(t *testing.T, m meeting, l load, flags string, pause func(*weft.Conn)) weft.Stats {
 	t.Helper()
-	c, p := m.stream(t, l.command("rstream", m, "-T v "+flags))
+	// A server on siw closes with its last burst still queued in TCP, where a grant
+	// draws a reset that destroys it. So leave that server waiting for one more
+	// iteration. It answers a burst only if it has verified it.
+	theirs, keepOpen := l, m.device.IWARP && m.weDial && l.Count > 1
+	if keepOpen {
+		theirs.Iterations++
+	}
+	c, p := m.stream(t, theirs.command("rstream", m, "-T v "+flags))
 	r := newRstream(c, m.weDial, true, l)
 	must(t, r.sync())
 	if pause != nil {
 		pause(c)
 	}
 	must(t, r.run(l))
-	wantEOF(t, c)
-	must(t, c.Close())
-	perMessage(t, p)
+	if !keepOpen {
+		wantEOF(t, c)
+		must(t, c.Close())
+		perMessage(t, p)
+	}
 	return c.Stats()
 }
 
