@@ -76,6 +76,7 @@ func dissect(t *testing.T, pcap []byte) dissection {
 	// These protocols guess at payloads, and ours are noise.
 	cmd := exec.CommandContext(bounded(t), "tshark", strings.Fields(`-n -r - -T pdml -o tcp.try_heuristic_first:TRUE
 		--disable-protocol rpcordma --disable-protocol smb_direct`)...)
+	cmd.Args = append(cmd.Args, "-J", "iwarp_mpa iwarp_ddp_rdmap _ws.malformed") // spares the payloads in hex
 	var complaints bytes.Buffer
 	cmd.Stdin, cmd.Stderr = bytes.NewReader(pcap), &complaints
 	pdml, err := cmd.Output()
