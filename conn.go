@@ -6,9 +6,9 @@ import (
 	"net"
 	"time"
 
+	"github.com/weft/weft/internal/addrs"
 	"github.com/weft/weft/internal/check"
 	"github.com/weft/weft/internal/rsocket"
-	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/rdma/auto"
 )
 
@@ -36,23 +36,12 @@ func newConn(stream *rsocket.Conn, network string, choice auto.Choice, trace *Tr
 	ep := stream.Endpoint()
 	c := &Conn{
 		stream: stream, network: network, choice: choice, trace: trace,
-		local: netAddr(ep.LocalAddr()), remote: netAddr(ep.RemoteAddr()),
+		local: addrs.Net(ep.LocalAddr()), remote: addrs.Net(ep.RemoteAddr()),
 	}
 	if trace.Failure != nil {
 		stream.OnFailure(func(err error) { trace.Failure(c, err) })
 	}
 	return c
-}
-
-// netAddr returns the types that programs written for package net assert.
-func netAddr(a rdma.Addr) net.Addr {
-	switch {
-	case a.Path != "":
-		return &net.UnixAddr{Net: "shm", Name: a.Path}
-	case a.Native:
-		return a
-	}
-	return net.TCPAddrFromAddrPort(a.AddrPort())
 }
 
 func (c *Conn) wrap(op string, err error) error {

@@ -76,7 +76,7 @@ func TestDialByNameAndWildcard(t *testing.T) {
 		for _, host := range []string{"localhost", "", "0.0.0.0", "::", "::ffff:127.0.0.1"} {
 			c, err := weft.Dial(p.dial, net.JoinHostPort(host, port(ln)))
 			must(t, err)
-			transfer(t, c, accept(t, ln), 10)
+			transfer(t, c, acceptOne(t, ln), 10)
 			must(t, c.Close())
 		}
 	})
@@ -120,7 +120,7 @@ func TestSourceAddress(t *testing.T) {
 		c, err := d.Dial(p.dial, ln.Addr().String())
 		must(t, err)
 		defer c.Close()
-		if from := accept(t, ln).RemoteAddr(); from.(*net.TCPAddr).IP.String() != "127.0.0.7" || from.String() != c.LocalAddr().String() {
+		if from := acceptOne(t, ln).RemoteAddr(); from.(*net.TCPAddr).IP.String() != "127.0.0.7" || from.String() != c.LocalAddr().String() {
 			t.Fatalf("the connection from %v comes from %v", c.LocalAddr(), from)
 		}
 		d.LocalAddr = &net.IPAddr{IP: net.IPv4(203, 0, 113, 1)}
@@ -168,7 +168,7 @@ func TestSocketPath(t *testing.T) {
 	c, err := weft.Dial(ln.Addr().Network(), ln.Addr().String())
 	must(t, err)
 	defer c.Close()
-	transfer(t, c, accept(t, ln), 100_000)
+	transfer(t, c, acceptOne(t, ln), 100_000)
 	must(t, ln.Close())
 	_, err = os.Stat(name)
 	wantError(t, err, os.ErrNotExist)
@@ -237,7 +237,7 @@ func TestStreamBacklog(t *testing.T) {
 			t.Fatal("a third connection got past a backlog of two:", dialled())
 		case <-time.After(50 * time.Millisecond):
 		}
-		first := accept(t, ln)
+		first := acceptOne(t, ln)
 		must(t, dialled())
 		waiting = append(waiting, <-third)
 		defer waiting[2].Close()
@@ -390,14 +390,14 @@ func TestTrace(t *testing.T) {
 	want("listening 127.0.0.1:7 <nil>")
 
 	connected := []string{"dial rdma 127.0.0.1:7", "chose fake", "dialled true true", "accepted 127.0.0.1:7"}
-	client, server := dial(), accept(t, ln)
+	client, server := dial(), acceptOne(t, ln)
 	want(connected...)
 	must(t, errors.Join(client.CloseWrite(), client.CloseRead(), client.Close()))
 	wantError(t, readError(server), io.EOF)
 	must(t, server.Close())
 	want("shut writable", "shut readable", "closed <nil>", "closed <nil>")
 
-	client, _ = dial(), accept(t, ln)
+	client, _ = dial(), acceptOne(t, ln)
 	defer client.Close()
 	want(connected...)
 	p.fake.Cut()

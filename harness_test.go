@@ -130,10 +130,10 @@ func (p path) connect(t testing.TB, ln *weft.Listener, opt weft.Options) (client
 	client, err := p.dialer(opt).DialConn(t.Context(), p.dial, ln.Addr().String())
 	must(t, err)
 	t.Cleanup(func() { client.Close() })
-	return client, accept(t, ln)
+	return client, acceptOne(t, ln)
 }
 
-func accept(t testing.TB, ln *weft.Listener) *weft.Conn {
+func acceptOne(t testing.TB, ln *weft.Listener) *weft.Conn {
 	t.Helper()
 	c, err := ln.AcceptConn(patient(t))
 	must(t, err)
@@ -315,5 +315,5 @@ func (p path) spawn(t *testing.T, role string) child {
 		_ = cmd.Process.Kill() // it may have exited
 		_ = cmd.Wait()
 	})
-	return child{Cmd: cmd, conn: accept(t, ln), output: bufio.NewReader(output)}
+	return child{Cmd: cmd, conn: acceptOne(t, ln), output: bufio.NewReader(output)}
 }

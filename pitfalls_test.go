@@ -50,7 +50,7 @@ func (p path) spiedPair(t *testing.T, d weft.Dialer, wrap func(rdma.Outgoing) rd
 	client, err := d.DialConn(t.Context(), p.dial, ln.Addr().String())
 	must(t, err)
 	t.Cleanup(func() { client.Close() })
-	return client, accept(t, ln)
+	return client, acceptOne(t, ln)
 }
 
 type beforeWait struct {

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/weft/weft/internal/accept"
 	"github.com/weft/weft/internal/ring"
 	"github.com/weft/weft/internal/rsocket"
 )
@@ -239,21 +240,17 @@ func (c *Conn) observe(fn func(Events)) {
 	c.stream.Observe(func(r rsocket.Readiness) { fn(eventsOf(r)) })
 }
 
-func (l *Listener) slot() *watchSlot        { return &l.watch }
-func (l *Listener) observe(fn func(Events)) { l.update(func() { l.observer = fn }) }
-
-func (l *Listener) events() Events {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.eventsLocked()
+func listenerEvents(s accept.State) Events {
+	return eventsOf(rsocket.Readiness{Read: s.Waiting || s.Ended, HungUp: s.Ended})
 }
 
-func (l *Listener) eventsLocked() Events {
-	switch {
-	case l.closed || l.err != nil:
-		return Readable | HungUp
-	case l.waiting.Len() > 0:
-		return Readable
+func (l *Listener) slot() *watchSlot { return &l.watch }
+func (l *Listener) events() Events   { return listenerEvents(l.queue.State()) }
+
+func (l *Listener) observe(fn func(Events)) {
+	if fn == nil {
+		l.queue.Observe(nil)
+		return
 	}
-	return 0
+	l.queue.Observe(func(s accept.State) { fn(listenerEvents(s)) })
 }

@@ -207,7 +207,7 @@ func TestPropertyFaultsGiveErrorsAndNeverWrongBytes(t *testing.T) {
 			return
 		}
 		defer client.Close()
-		converse(t, [2]*weft.Conn{client, accept(t, ln)}, seed, rng, true)
+		converse(t, [2]*weft.Conn{client, acceptOne(t, ln)}, seed, rng, true)
 	})
 }
 

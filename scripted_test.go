@@ -90,7 +90,7 @@ func connectScript(t testing.TB, p path, ln *weft.Listener, order byteOrder) (*s
 	t.Helper()
 	s := newScript(t, p, ln, order)
 	must(t, s.connect(s.privateData()))
-	return s, accept(t, ln)
+	return s, acceptOne(t, ln)
 }
 
 func (s *script) weftTable() (rdma.Remote, int)  { return parseEntry(binary.BigEndian, s.hello[8:]) }
@@ -343,7 +343,7 @@ func TestABadKeyEndsOnlyThatConnection(t *testing.T) {
 		s.ring.Remote.Key ^= 1 << 20
 		must(t, s.connect(s.privateData()))
 		s.signal(wireSGL | scriptCredits)
-		c = accept(t, ln)
+		c = acceptOne(t, ln)
 		must(t, write(c, []byte("x")))
 		wantError(t, background(t, func() error { return readError(c) })(), syscall.ECONNRESET)
 		transfer(t, bystander, other, 100)
@@ -364,7 +364,7 @@ func FuzzMessages(f *testing.F) {
 			copy(hello[4:], "Wf\n")
 		}
 		must(t, s.connect(hello))
-		c := accept(t, ln)
+		c := acceptOne(t, ln)
 		table, _ := s.weftTable()
 		s.post(rdma.Work{Op: rdma.OpWrite, Local: s.stage(entries[:min(len(entries), 8*16+16*24)]), Remote: table})
 		var counted int64

@@ -47,8 +47,6 @@ func (d *Deadline) update(p *Pump) {
 	}
 	d.mu.Unlock()
 	if passed {
-		p.Lock()
-		p.Notify()
-		p.Unlock()
+		p.Recheck()
 	}
 }

@@ -4,6 +4,7 @@
 package pump
 
 import (
+	"context"
 	"slices"
 	"sync"
 	"time"
@@ -30,7 +31,7 @@ type Handler interface {
 }
 
 // A Pump drives one endpoint. Its lock guards the protocol's receiving state too,
-// and every method but Init needs it held.
+// and every method but Init and Recheck needs it held.
 type Pump struct {
 	sync.Mutex
 	ep      rdma.Endpoint
@@ -55,9 +56,12 @@ type Waiter struct {
 	// true when the connection ends or is closed.
 	Ready func() bool
 
+	ctx     context.Context // during AwaitContext
 	wake    chan struct{}
 	backoff backoff
 }
+
+func (w *Waiter) due() bool { return w.Ready() || w.ctx != nil && w.ctx.Err() != nil }
 
 // Init attaches p to a connected endpoint. Waits spin for at most spin.
 func (p *Pump) Init(ep rdma.Endpoint, handler Handler, spin time.Duration) {
@@ -105,7 +109,7 @@ func (p *Pump) poll() bool {
 // a completion.
 func (p *Pump) Notify() {
 	for _, w := range p.waiters {
-		if w.Ready() {
+		if w.due() {
 			p.rouse(w)
 		}
 	}
@@ -128,7 +132,7 @@ func (p *Pump) rouse(w *Waiter) {
 // Await returns once w is ready. It lets go of the lock meanwhile. The caller
 // must see to it that Settle follows.
 func (p *Pump) Await(w *Waiter) {
-	if p.Poll(); w.Ready() {
+	if p.Poll(); w.due() {
 		return
 	}
 	if p.spinFor(w) {
@@ -137,10 +141,10 @@ func (p *Pump) Await(w *Waiter) {
 	}
 	for {
 		polled := p.Poll()
-		if w.Ready() {
+		if w.due() {
 			break
 		}
-		if p.handler.Settle(); w.Ready() {
+		if p.handler.Settle(); w.due() {
 			break
 		}
 		if polled {
@@ -152,6 +156,22 @@ func (p *Pump) Await(w *Waiter) {
 	p.passOn()
 }
 
+// AwaitContext is Await that also returns when ctx ends. It allocates only if it sleeps.
+func (p *Pump) AwaitContext(ctx context.Context, w *Waiter) {
+	if ctx.Done() != nil {
+		w.ctx = ctx
+	}
+	p.Await(w)
+	w.ctx = nil
+}
+
+// Recheck is Notify for a caller that does not hold the lock.
+func (p *Pump) Recheck() {
+	p.Lock()
+	defer p.Unlock()
+	p.Notify()
+}
+
 // breathe gives others a turn at the lock.
 func (p *Pump) breathe() {
 	p.Unlock()
@@ -159,6 +179,9 @@ func (p *Pump) breathe() {
 }
 
 func (p *Pump) sleep(w *Waiter) {
+	if w.ctx != nil {
+		defer context.AfterFunc(w.ctx, p.Recheck)()
+	}
 	p.Parks++
 	p.waiters = append(p.waiters, w)
 	if p.leader == nil && !p.ended {

@@ -74,7 +74,7 @@ func (p *Pump) spinUntil(w *Waiter, start time.Duration) bool {
 		for range pollsPerLook {
 			p.handler.Settle()
 			p.breathe()
-			if p.Poll(); w.Ready() {
+			if p.Poll(); w.due() {
 				return true
 			}
 		}

@@ -200,16 +200,10 @@ func (c *Conn) awaitUntil(ctx context.Context, done func() bool) {
 	waiter := pump.Waiter{Ready: func() bool {
 		c.tx.Lock()
 		defer c.tx.Unlock()
-		return c.tx.silent || ctx.Err() != nil || done()
+		return c.tx.silent || done()
 	}}
-	if waiter.Ready() {
-		return
+	if !waiter.Ready() {
+		c.pump.AwaitContext(ctx, &waiter)
+		c.settle()
 	}
-	defer context.AfterFunc(ctx, func() {
-		c.pump.Lock()
-		defer c.pump.Unlock()
-		c.pump.Notify()
-	})()
-	c.pump.Await(&waiter)
-	c.settle()
 }

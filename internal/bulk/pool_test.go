@@ -1,0 +1,94 @@
+package bulk
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"math/rand/v2"
+	"net"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/weft/weft/rdma"
+)
+
+// locker is the part of an endpoint that registers, under a limit on all of them.
+type locker struct {
+	rdma.Endpoint
+	locked *atomic.Int64
+	limit  int64
+}
+
+func (l locker) Register(buf []byte, _ rdma.Access) (rdma.Region, error) {
+	if l.locked.Add(int64(len(buf))) > l.limit {
+		l.locked.Add(-int64(len(buf)))
+		return rdma.Region{}, syscall.ENOMEM
+	}
+	return rdma.Region{Data: buf}, nil
+}
+
+func (l locker) Deregister(r rdma.Region) error {
+	l.locked.Add(-int64(len(r.Data)))
+	return nil
+}
+
+func TestPoolStaysInBoundsAndShrinks(t *testing.T) {
+	for seed := range uint64(20) {
+		synctest.Test(t, func(t *testing.T) {
+			const limit = 400 << 10
+			var (
+				p      = New(limit)
+				locked atomic.Int64
+				users  sync.WaitGroup
+			)
+			for id := range byte(8) {
+				rng := rand.New(rand.NewPCG(seed, uint64(id)))
+				user := &User{Endpoint: locker{locked: &locked, limit: limit >> (seed % 2)}}
+				users.Go(func() {
+					for range 30 {
+						n := rng.IntN(1 << rng.IntN(18))
+						b, err := p.Get(t.Context(), user, n, true)
+						if err != nil || len(b.Data) < n || p.Size() > limit {
+							t.Errorf("seed %d: asking for %d bytes of a pool of %d: %v", seed, n, p.Size(), err)
+							return
+						}
+						if bytes.Count(b.Data, []byte{0})+bytes.Count(b.Data, []byte{id + 1}) != len(b.Data) {
+							t.Errorf("seed %d: a buffer holds another user's bytes", seed)
+						}
+						copy(b.Data, bytes.Repeat([]byte{id + 1}, n))
+						time.Sleep(time.Duration(rng.IntN(500)) * time.Millisecond)
+						b.Release()
+					}
+				})
+			}
+			users.Wait()
+			time.Sleep(2*idleInterval + time.Second)
+			if p.Size() != 0 || locked.Load() != 0 {
+				t.Fatalf("seed %d: an idle pool holds %d bytes, %d of them locked", seed, p.Size(), locked.Load())
+			}
+		})
+	}
+}
+
+func TestGetGivesUp(t *testing.T) {
+	p, done := New(Size(1)), make(chan struct{})
+	user := &User{Endpoint: locker{locked: new(atomic.Int64)}, Done: done}
+	want := func(ctx context.Context, n int, register bool, want error) {
+		t.Helper()
+		if _, err := p.Get(ctx, user, n, register); !errors.Is(err, want) {
+			t.Fatalf("got %v, want %v", err, want)
+		}
+	}
+	want(t.Context(), 1<<20, false, syscall.ENOMEM)
+	want(t.Context(), 1, true, syscall.ENOMEM)
+	want(t.Context(), 1, false, nil)
+	short, cancel := context.WithTimeout(t.Context(), time.Millisecond)
+	defer cancel()
+	want(short, 1, false, context.DeadlineExceeded)
+	close(done)
+	want(t.Context(), 1, false, net.ErrClosed)
+}

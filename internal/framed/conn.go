@@ -1,0 +1,210 @@
+// Package framed makes a connection that carries whole messages look like the TCP
+// stream that would carry them, each behind a four-byte length.
+package framed
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"sync"
+	"syscall"
+	"time"
+)
+
+// HeaderSize is the length of a frame's header.
+const HeaderSize = 4
+
+// A Framing says how the length is written, which is always big-endian.
+type Framing struct {
+	// LastBit is set in the header of a message's last fragment. If it is 0, a
+	// message has only one.
+	LastBit uint32
+	Max     int // bytes in a message
+}
+
+// Header returns the header of a whole message.
+func (f Framing) Header(size int) (header [HeaderSize]byte) {
+	binary.BigEndian.PutUint32(header[:], uint32(size)|f.LastBit)
+	return header
+}
+
+// Parse returns the size of a fragment that follows so many bytes of its message.
+func (f Framing) Parse(header [HeaderSize]byte, before int) (size int, last bool, err error) {
+	word := binary.BigEndian.Uint32(header[:])
+	if total := int64(before) + int64(word&^f.LastBit); total > int64(f.Max) {
+		return 0, false, fmt.Errorf("a message of %d bytes or more, where the limit is %d: %w", total, f.Max, syscall.EMSGSIZE)
+	}
+	return int(word &^ f.LastBit), word&f.LastBit == f.LastBit, nil
+}
+
+// A Message is one that was read.
+type Message interface {
+	Bytes() []byte
+	Release()
+}
+
+// A Transport carries whole messages. A call that its context ends must have had
+// no effect.
+type Transport[M Message] interface {
+	ReadMessage(ctx context.Context) (M, error)
+	Write(ctx context.Context, message []byte) error
+	LocalAddr() net.Addr
+	RemoteAddr() net.Addr
+	Close() error
+}
+
+// A Conn is the net.Conn.
+type Conn[M Message] struct {
+	transport Transport[M]
+	framing   Framing
+
+	readDeadline, writeDeadline deadline
+
+	reading    sync.Mutex
+	message    M
+	holding    bool
+	header     [HeaderSize]byte
+	headerLeft []byte
+	bodyLeft   []byte
+
+	writing   sync.Mutex
+	outHeader [HeaderSize]byte
+	outFilled int // of outHeader
+	outLeft   int // of the fragment
+	outLast   bool
+	out       []byte // the message so far, unless it came in one Write
+	writeErr  error
+}
+
+// New returns a connection over t.
+func New[M Message](t Transport[M], framing Framing) *Conn[M] {
+	return &Conn[M]{transport: t, framing: framing}
+}
+
+// Read implements net.Conn.
+func (c *Conn[M]) Read(p []byte) (int, error) {
+	c.reading.Lock()
+	defer c.reading.Unlock()
+	ctx := c.readDeadline.context()
+	if ctx.Err() != nil || len(p) == 0 {
+		return 0, c.wrap(ctx, "read", ctx.Err())
+	}
+	if !c.holding {
+		m, err := c.transport.ReadMessage(ctx)
+		if err != nil {
+			return 0, c.wrap(ctx, "read", err)
+		}
+		c.message, c.holding, c.header = m, true, c.framing.Header(len(m.Bytes()))
+		c.headerLeft, c.bodyLeft = c.header[:], m.Bytes()
+	}
+	n := copy(p, c.headerLeft)
+	body := copy(p[n:], c.bodyLeft)
+	if c.headerLeft, c.bodyLeft = c.headerLeft[n:], c.bodyLeft[body:]; len(c.headerLeft)+len(c.bodyLeft) == 0 {
+		c.release()
+	}
+	return n + body, nil
+}
+
+func (c *Conn[M]) release() {
+	if c.holding {
+		c.message.Release()
+		c.holding, c.bodyLeft = false, nil
+	}
+}
+
+// Write implements net.Conn. A message leaves when its last byte is written.
+func (c *Conn[M]) Write(p []byte) (written int, err error) {
+	c.writing.Lock()
+	defer c.writing.Unlock()
+	ctx := c.writeDeadline.context()
+	if err = ctx.Err(); c.writeErr != nil {
+		err = c.writeErr
+	}
+	for err == nil && written < len(p) {
+		var n int
+		n, err = c.writeSome(ctx, p[written:])
+		written += n
+	}
+	return written, c.wrap(ctx, "write", err)
+}
+
+// writeSome takes p as far as the end of a fragment.
+func (c *Conn[M]) writeSome(ctx context.Context, p []byte) (int, error) {
+	filled, left, last, n := c.outFilled, c.outLeft, c.outLast, 0
+	if filled < HeaderSize {
+		if n = copy(c.outHeader[filled:], p); filled+n < HeaderSize {
+			c.outFilled += n
+			return n, nil
+		}
+		if left, last, c.writeErr = c.framing.Parse(c.outHeader, len(c.out)); c.writeErr != nil {
+			return 0, c.writeErr
+		}
+	}
+	body := p[n:][:min(left, len(p)-n)]
+	filled, left = HeaderSize, left-len(body)
+	if left > 0 || !last {
+		c.out = append(c.out, body...)
+	} else if err := c.send(ctx, body); err != nil {
+		return 0, err // nothing was taken, so the caller may try again
+	}
+	if left == 0 {
+		filled = 0
+	}
+	c.outFilled, c.outLeft, c.outLast = filled, left, last
+	return n + len(body), nil
+}
+
+func (c *Conn[M]) send(ctx context.Context, end []byte) error {
+	before, message := len(c.out), end
+	if before > 0 {
+		c.out = append(c.out, end...)
+		message = c.out
+	}
+	err := c.transport.Write(ctx, message)
+	if err == nil {
+		before = 0
+	}
+	c.out = c.out[:before]
+	return err
+}
+
+func (c *Conn[M]) wrap(ctx context.Context, op string, err error) error {
+	if errors.Is(err, context.Canceled) {
+		err = context.Cause(ctx)
+	}
+	if opErr := (*net.OpError)(nil); err == nil || err == io.EOF || errors.As(err, &opErr) && opErr.Op == op {
+		return err
+	}
+	return &net.OpError{Op: op, Net: "rdma", Source: c.LocalAddr(), Addr: c.RemoteAddr(), Err: err}
+}
+
+// Close implements net.Conn.
+func (c *Conn[M]) Close() error {
+	c.readDeadline.end()
+	c.writeDeadline.end()
+	err := c.transport.Close()
+	c.reading.Lock()
+	defer c.reading.Unlock()
+	c.release()
+	return err
+}
+
+// LocalAddr implements net.Conn.
+func (c *Conn[M]) LocalAddr() net.Addr { return c.transport.LocalAddr() }
+
+// RemoteAddr implements net.Conn.
+func (c *Conn[M]) RemoteAddr() net.Addr { return c.transport.RemoteAddr() }
+
+// SetDeadline implements net.Conn.
+func (c *Conn[M]) SetDeadline(t time.Time) error {
+	return errors.Join(c.SetReadDeadline(t), c.SetWriteDeadline(t))
+}
+
+// SetReadDeadline implements net.Conn.
+func (c *Conn[M]) SetReadDeadline(t time.Time) error { return c.readDeadline.set(t) }
+
+// SetWriteDeadline implements net.Conn.
+func (c *Conn[M]) SetWriteDeadline(t time.Time) error { return c.writeDeadline.set(t) }

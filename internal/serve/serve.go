@@ -1,0 +1,133 @@
+// Package serve is the accept loop of every gateway.
+package serve
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"io"
+	"log/slog"
+	"net"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/weft/weft/internal/addrs"
+)
+
+const (
+	// DefaultMaxClients is the default for Loop.MaxClients.
+	DefaultMaxClients = 1024
+
+	// DrainTime is how long clients get to finish once the loop is told to stop.
+	DrainTime = 5 * time.Second
+
+	acceptPause = 50 * time.Millisecond
+)
+
+// A Client is an accepted connection.
+type Client interface {
+	RemoteAddr() net.Addr
+	Close() error
+}
+
+// Counters counts a loop's clients.
+type Counters struct {
+	Active                    atomic.Int64
+	Accepted, Refused, Failed atomic.Uint64
+}
+
+// A Loop serves clients, each on a goroutine of its own.
+type Loop[C Client] struct {
+	Accept func() (C, error)
+
+	// Listener is closed to end Accept.
+	Listener io.Closer
+
+	// Handle serves one client, which is closed afterwards. When drain ends it
+	// should finish what is under way and return. When abort ends, the client has
+	// been closed and it must return at once.
+	Handle func(drain, abort context.Context, client C) error
+
+	// Allow names the networks let in besides loopback.
+	Allow      []netip.Prefix
+	MaxClients int
+	Log        *slog.Logger
+	Counters   *Counters
+}
+
+// Logger returns log, or one that discards if that is nil.
+func Logger(log *slog.Logger) *slog.Logger { return cmp.Or(log, slog.New(slog.DiscardHandler)) }
+
+var errTooMany = errors.New("too many clients")
+
+// Refuse records that a peer was turned away.
+func (l *Loop[C]) Refuse(peer net.Addr, err error) {
+	l.Counters.Refused.Add(1)
+	Logger(l.Log).Warn("client refused", "client", peer.String(), "error", err)
+}
+
+// Run serves until ctx ends, which is no error, or the listener fails. It returns
+// when every client is closed.
+func (l *Loop[C]) Run(ctx context.Context) error {
+	drain, startDrain := context.WithCancel(ctx)
+	abort, startAbort := context.WithCancel(context.WithoutCancel(ctx))
+	defer startAbort()
+	context.AfterFunc(drain, func() { l.Listener.Close() })
+
+	var clients sync.WaitGroup
+	err := l.accept(drain, func(c C) { clients.Go(func() { l.serve(drain, abort, c) }) })
+	startDrain()
+	l.Listener.Close()
+	defer time.AfterFunc(DrainTime, startAbort).Stop()
+	clients.Wait()
+	return err
+}
+
+func (l *Loop[C]) accept(ctx context.Context, start func(C)) error {
+	for {
+		c, err := l.Accept()
+		var errno syscall.Errno
+		switch {
+		case err == nil:
+		case ctx.Err() != nil:
+			return nil
+		case errors.As(err, &errno) && errno.Temporary():
+			Logger(l.Log).Warn("accept failed", "error", err)
+			time.Sleep(acceptPause)
+			continue
+		default:
+			return err
+		}
+		if err = addrs.Admit(l.Allow, c.RemoteAddr()); err == nil && l.Counters.Active.Load() >= int64(cmp.Or(l.MaxClients, DefaultMaxClients)) {
+			err = errTooMany
+		}
+		if err != nil {
+			l.Refuse(c.RemoteAddr(), err)
+			c.Close()
+			continue
+		}
+		l.Counters.Active.Add(1)
+		l.Counters.Accepted.Add(1)
+		start(c)
+	}
+}
+
+func (l *Loop[C]) serve(drain, abort context.Context, c C) {
+	defer l.Counters.Active.Add(-1)
+	defer c.Close()
+	defer context.AfterFunc(abort, func() { c.Close() })()
+	log := Logger(l.Log).With("client", c.RemoteAddr().String())
+	if named, ok := Client(c).(interface{ Provider() string }); ok {
+		log = log.With("provider", named.Provider())
+	}
+	log.Info("client connected")
+	if err := l.Handle(drain, abort, c); err != nil && abort.Err() == nil {
+		l.Counters.Failed.Add(1)
+		log.Warn("connection ended", "error", err)
+		return
+	}
+	log.Info("client left")
+}
