@@ -257,3 +257,6 @@ func (p *Pool) sweep() {
 	p.mu.Unlock()
 	discard(victims)
 }
+
+// From reports whether b belongs to p.
+func (b *Buffer) From(p *Pool) bool { return b.pool == p }

@@ -77,20 +77,29 @@ type Message struct {
 	Invalidates bool
 
 	// Hold, if not nil, is released once this Send, and so all earlier work, is
-	// finished or will never be. It is left alone if the Send fails.
+	// finished or will never be. That is so even if TrySend fails.
 	Hold Releaser
 }
 
-// Send waits for room, and is then TrySend.
-func (l *Link) Send(ctx context.Context, m *Message) error {
-	if err := l.Wait(ctx, l.sends.canSend); err != nil {
-		return cmp.Or(l.SendErr(), err)
-	}
-	return l.TrySend(m)
+// AwaitRoom returns nil once TrySend has room.
+func (l *Link) AwaitRoom(ctx context.Context) error {
+	err := l.Wait(ctx, l.sends.canSend)
+	return cmp.Or(l.SendErr(), err)
 }
 
-// TrySend posts m, for which there must be room.
+// TrySend posts m. There must be room, unless SendErr is set.
 func (l *Link) TrySend(m *Message) error {
+	err := l.send(m)
+	if s := &l.sends; m.Hold != nil && l.err != nil {
+		m.Hold.Release()
+	} else if m.Hold != nil {
+		s.holds.Push(hold{s.posted, m.Hold}) // after a failure, the link's end releases it
+		l.retire(s.done)
+	}
+	return err
+}
+
+func (l *Link) send(m *Message) error {
 	s := &l.sends
 	if l.Repost(); l.SendErr() != nil {
 		return l.SendErr()
@@ -115,12 +124,8 @@ func (l *Link) TrySend(m *Message) error {
 		s.slotUser[s.nextSlot] = s.posted + 1
 		s.nextSlot = (s.nextSlot + 1) % len(s.slotUser)
 	}
-	ticket, err := l.post()
+	_, err := l.post()
 	s.more = [gather - 1]rdma.Buffer{}
-	if err == nil && m.Hold != nil {
-		s.holds.Push(hold{ticket, m.Hold})
-		l.retire(s.done)
-	}
 	return err
 }
 

@@ -1,0 +1,140 @@
+package rpcrdma
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"syscall"
+
+	"github.com/weft/weft/internal/bulk"
+	"github.com/weft/weft/internal/pool"
+	"github.com/weft/weft/internal/xdr"
+)
+
+// A Message is one RPC call or reply, in memory that is on loan. A large one
+// holds a part of the [Pool], so keep it no longer than need be.
+type Message struct {
+	data  []byte
+	small *pool.Buffer
+	large *bulk.Buffer
+	owner *Conn // of large
+}
+
+var messages = sync.Pool{New: func() any { return new(Message) }}
+
+// Bytes returns the message, which the caller may change.
+func (m *Message) Bytes() []byte { return m.data }
+
+// Truncate keeps the first n bytes.
+func (m *Message) Truncate(n int) { m.data = m.data[:n:len(m.data)] }
+
+// Release gives the memory back. The message must not be used afterwards.
+func (m *Message) Release() {
+	switch {
+	case m.small != nil:
+		pool.Put(m.small)
+	case m.large != nil:
+		m.large.Release()
+	default:
+		return
+	}
+	*m = Message{}
+	messages.Put(m)
+}
+
+func smallMessage(size int) *Message {
+	m, _ := messages.Get().(*Message)
+	m.small = pool.Get(max(size, 1))
+	m.data = m.small.Bytes[:size]
+	return m
+}
+
+func copyMessage(data []byte) *Message {
+	m := smallMessage(len(data))
+	copy(m.data, data)
+	return m
+}
+
+// failureMessage is the reply to a call that the transport could not carry.
+func failureMessage(xid uint32) *Message {
+	var reply [24]byte
+	return copyMessage(xdr.AppendSystemError(reply[:0], xid))
+}
+
+// largeMessage waits for memory. A server works on it itself, and so needs it
+// registered. A client registers it for each call, for the server to work on.
+func (c *Conn) largeMessage(ctx context.Context, from *bulk.Pool, size int) (*Message, error) {
+	b, err := from.Get(ctx, &c.user, size, c.server != nil)
+	if err != nil {
+		c.link.Lock()
+		defer c.link.Unlock()
+		if ended := c.link.SendErr(); ended != nil {
+			err = ended
+		}
+		return nil, err
+	}
+	m, _ := messages.Get().(*Message)
+	m.data, m.large, m.owner = b.Data[:size], b, c
+	return m, nil
+}
+
+// outgoing returns the pool for what this side writes.
+func (c *Conn) outgoing() *bulk.Pool {
+	if c.server != nil {
+		return c.cfg.Pool.replies
+	}
+	return c.cfg.Pool.calls
+}
+
+func (c *Conn) checkSize(size int) error {
+	if size < 0 || size > c.cfg.MaxMessage {
+		return fmt.Errorf("a message of %d bytes, where the limit is %d: %w", size, c.cfg.MaxMessage, syscall.EMSGSIZE)
+	}
+	return nil
+}
+
+// NewMessage returns a message of size bytes for the caller to fill and pass to
+// WriteMessage, which then need not copy it. It may wait for the pool.
+func (c *Conn) NewMessage(ctx context.Context, size int) (*Message, error) {
+	if err := c.checkSize(size); err != nil {
+		return nil, c.wrap("write", err)
+	}
+	if size <= c.sendInline {
+		return smallMessage(size), nil
+	}
+	m, err := c.largeMessage(ctx, c.outgoing(), size)
+	return m, c.wrap("write", err)
+}
+
+// A draft is a message being written: its bytes, and the Message that holds them, if any.
+type draft struct {
+	data []byte
+	held *Message // nil once the transport has taken it over
+}
+
+// makeLarge sees to it that the bytes are in c's own pool memory.
+func (c *Conn) makeLarge(ctx context.Context, d *draft) error {
+	if d.held != nil && d.held.owner == c && d.held.large.From(c.outgoing()) {
+		return nil
+	}
+	m, err := c.largeMessage(ctx, c.outgoing(), len(d.data))
+	if err != nil {
+		return err
+	}
+	copy(m.data, d.data)
+	d.release()
+	d.data, d.held = m.data, m
+	return nil
+}
+
+func (d *draft) take() *Message {
+	m := d.held
+	d.held = nil
+	return m
+}
+
+func (d *draft) release() {
+	if m := d.take(); m != nil {
+		m.Release()
+	}
+}
