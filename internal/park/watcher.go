@@ -34,6 +34,7 @@ type Watcher struct {
 
 	turn    sync.Mutex // held by whoever is parked on the descriptor
 	waiting atomic.Bool
+	serving atomic.Bool
 	woken   atomic.Bool
 	ended   bool // serve has said that it is done; guarded by turn
 	standby Standby
@@ -98,6 +99,10 @@ func (w *Watcher) Nudge() {
 	}
 }
 
+// Vacant reports that nobody is parked, and that whoever parks next will run a
+// callback first.
+func (w *Watcher) Vacant() bool { return !w.waiting.Load() && !w.serving.Load() }
+
 // Retry makes a parked callback look again, for a caller that has just lifted an
 // obstacle to it.
 func (w *Watcher) Retry() { w.interrupt() }
@@ -110,12 +115,14 @@ func (w *Watcher) standIn() {
 		return // the holder calls Touch when it leaves
 	}
 	var err error
+	w.serving.Store(true)
 	for !w.ended && !w.waiting.Load() {
 		if err = w.raw.Read(w.serve); !w.interrupted(err) {
 			break
 		}
 		err = nil
 	}
+	w.serving.Store(false)
 	if w.ended || err != nil {
 		w.standby.Stop()
 	}

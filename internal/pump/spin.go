@@ -12,11 +12,17 @@ const (
 	// DefaultSpin covers the time that a sleeping peer takes to wake and answer.
 	DefaultSpin = 80 * time.Microsecond
 
+	// Where polls are slow so are wake-ups, as on an emulated machine. So the
+	// default spin also lasts for patientPolls, but never beyond maxDefaultSpin.
+	patientPolls   = 192
+	maxDefaultSpin = 2 * time.Millisecond
+
 	// pollsPerLook spreads the cost of reading the clock.
 	pollsPerLook = 4
 
 	// A spinner offers its processor to others after firstCourtesy, and then
-	// after each courtesyInterval.
+	// after each courtesyInterval, if it has polled courtesyPolls times since.
+	courtesyPolls    = 12
 	firstCourtesy    = 2 * time.Microsecond
 	courtesyInterval = 5 * time.Microsecond
 
@@ -69,8 +75,8 @@ func (p *Pump) spinFor(w *Waiter) bool {
 }
 
 func (p *Pump) spinUntil(w *Waiter, start time.Duration) bool {
-	courtesy := start + firstCourtesy
-	for {
+	courtesy, offeredAt := start+firstCourtesy, 0
+	for polls := pollsPerLook; ; polls += pollsPerLook {
 		for range pollsPerLook {
 			p.handler.Settle()
 			p.breathe()
@@ -79,14 +85,14 @@ func (p *Pump) spinUntil(w *Waiter, start time.Duration) bool {
 			}
 		}
 		now := Now()
-		if now-start > p.spin {
+		if spun := now - start; spun > p.spin && (p.spin != DefaultSpin || polls >= patientPolls || spun > maxDefaultSpin) {
 			return false
 		}
-		if now > courtesy {
+		if now > courtesy && polls-offeredAt >= courtesyPolls {
 			p.Unlock()
 			processors.offer()
 			p.Lock()
-			courtesy = Now() + courtesyInterval
+			courtesy, offeredAt = Now()+courtesyInterval, polls
 		}
 	}
 }

@@ -98,7 +98,8 @@ func Dial(ctx context.Context, ep rdma.Outgoing, opt *Options) (*Conn, error) {
 	}
 	request.PrivateData = mine.append(request.PrivateData)
 	if !c.caps.Immediate {
-		request.ReadsOut = 1 // as librdmacm asks, for iWARP cards that open with a Read
+		// Some iWARP cards open with a Read, and only a Read proves arrival at Close.
+		request.ReadsIn, request.ReadsOut = 1, 1
 	}
 	reply, err := ep.Connect(ctx, request)
 	if err != nil {
@@ -128,7 +129,7 @@ func Accept(ctx context.Context, request rdma.Request, opt *Options) (_ *Conn, e
 	}
 	c, mine, err := prepare(ep, opt)
 	if err == nil {
-		err = request.Accept(ctx, rdma.Params{PrivateData: mine.append(nil), ReadsIn: min(offer.ReadsOut, 1)})
+		err = request.Accept(ctx, rdma.Params{PrivateData: mine.append(nil), ReadsIn: min(offer.ReadsOut, 1), ReadsOut: min(offer.ReadsIn, 1)})
 	}
 	if err != nil {
 		ep.Close()

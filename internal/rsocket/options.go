@@ -24,7 +24,6 @@ type Options struct {
 const (
 	defaultSendQueue = 128
 	defaultCredits   = 232 // with the spare receives, a power of two
-	defaultInline    = 64
 	defaultMapSlots  = 16
 	defaultKeepAlive = 15 * time.Second
 	defaultLinger    = 5 * time.Second
@@ -74,13 +73,12 @@ func errRange(name string, value, low, high int) error {
 	return fmt.Errorf("%s is %d, but must be from %d to %d: %w", name, value, low, high, syscall.EINVAL)
 }
 
-// Config returns what to ask of a provider.
+// Config returns what to ask of a provider. It knows best what its queues cost, so
+// the defaults are its own.
 func (o *Options) Config() rdma.Config {
-	cfg := rdma.Config{
-		SendQueue:    cmp.Or(o.SendQueue, defaultSendQueue),
-		ReceiveQueue: cmp.Or(o.ReceiveQueue, defaultCredits) + spareReceives(maxSlots),
-		Gather:       1,
-		Inline:       cmp.Or(o.Inline, defaultInline),
+	cfg := rdma.Config{SendQueue: o.SendQueue, Gather: 1, Inline: o.Inline}
+	if o.ReceiveQueue > 0 {
+		cfg.ReceiveQueue = o.ReceiveQueue + spareReceives(maxSlots)
 	}
 	if o.KeepAlive >= 0 {
 		cfg.PeerTimeout = max(missedKeepAlives*min(cmp.Or(o.KeepAlive, defaultKeepAlive), 24*time.Hour), minPeerTimeout)

@@ -95,7 +95,7 @@ func BenchmarkRstream(b *testing.B) {
 	for _, d := range lab.Devices(b) {
 		b.Run(d.Name+"/round_trip_64", func(b *testing.B) { compare(b, d, load{64, 1, 1000}) })
 		b.Run(d.Name+"/throughput_64", func(b *testing.B) { compare(b, d, load{64, 5000, 1}) })
-		b.Run(d.Name+"/throughput_64K", func(b *testing.B) { compare(b, d, load{64 << 10, 200, 1}) })
+		b.Run(d.Name+"/throughput_64K", func(b *testing.B) { compare(b, d, load{64 << 10, 600, 1}) })
 	}
 }
 

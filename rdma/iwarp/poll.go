@@ -16,6 +16,9 @@ func (e *endpoint) Poll(dst []rdma.Completion) (int, error) {
 		e.watcher.Touch()
 	}
 	e.rx.mu.Lock()
+	if live {
+		e.rx.hush()
+	}
 	news := live && e.rx.filled == 0 && e.rx.pump(untilShort) == gotNews
 	n, more, err := e.collect(dst)
 	e.rx.mu.Unlock()
@@ -91,6 +94,7 @@ func (e *endpoint) Wake() {
 // ready is the watcher's callback for Wait.
 func (e *endpoint) ready(uintptr) bool {
 	e.rx.mu.Lock()
+	e.rx.unhush()
 	ready := e.rx.filled > 0 || e.hasNews() || e.rx.pump(untilNews) != drained
 	e.rx.mu.Unlock()
 	e.tx.attend()
@@ -105,6 +109,9 @@ func (e *endpoint) hasNews() bool {
 
 // serve is the watcher's callback for when no caller is there.
 func (e *endpoint) serve(uintptr) bool {
+	e.rx.mu.Lock()
+	e.rx.unhush()
+	e.rx.mu.Unlock()
 	result := e.receive(untilNews)
 	if result == gotNews || result == interrupted {
 		e.watcher.Retry() // come straight back, unless a caller wants its turn
@@ -122,4 +129,26 @@ func (e *endpoint) receive(until goal) outcome {
 		e.watcher.Nudge()
 	}
 	return result
+}
+
+// hushAfter is how many polls without a wait mark a caller that spins with success.
+const hushAfter = 256
+
+// hush stops arrivals from waking the runtime's poller while a caller spins. That
+// thread would find nothing to do, and waking it costs the sender several microseconds.
+func (r *receiver) hush() {
+	if e := r.endpoint; r.polls < hushAfter {
+		r.polls++
+	} else if !r.hushed && !r.done && e.watcher.Vacant() {
+		r.hushed = true
+		e.socket.hush(true)
+	}
+}
+
+// unhush must precede parking.
+func (r *receiver) unhush() {
+	if r.hushed && !r.done {
+		r.endpoint.socket.hush(false)
+	}
+	r.polls, r.hushed = 0, false
 }

@@ -43,6 +43,9 @@ type receiver struct {
 	news  bool // this turn has finished a receive or a Read
 	done  bool // the socket has no more input, or is gone
 
+	polls  int // since anyone last prepared to park
+	hushed bool
+
 	pausedAt time.Time // when a Send began to wait for a receive, or zero
 	pause    *time.Timer
 

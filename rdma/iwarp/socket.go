@@ -22,5 +22,8 @@ type socket interface {
 	// have all that was written.
 	acknowledged() bool
 
+	// hush lets the socket stop telling the poller of input, or makes it tell again.
+	hush(on bool)
+
 	Close() error
 }

@@ -128,6 +128,16 @@ func (s *directSocket) closeWrite() {
 	_ = unix.Shutdown(int(s.fd), unix.SHUT_WR) // the reader learns of a dead socket
 }
 
+// hush raises the low-water mark, which holds back wake-ups but not a read that does
+// not block. A FIN or a reset still wakes.
+func (s *directSocket) hush(on bool) {
+	mark := 1
+	if on {
+		mark = 1 << 20
+	}
+	_ = unix.SetsockoptInt(int(s.fd), unix.SOL_SOCKET, unix.SO_RCVLOWAT, mark) // fails only on a closed socket
+}
+
 // acknowledged does not wait for the FIN's own acknowledgement, which counts as
 // one byte and is often delayed. The FIN must have left, though.
 func (s *directSocket) acknowledged() bool {

@@ -224,3 +224,5 @@ func (p portableEdges) await(edge chan struct{}, done func(uintptr) bool) error 
 		}
 	}
 }
+
+func (*portableSocket) hush(bool) {}

@@ -116,7 +116,7 @@ func (e *datagramEndpoint) build(id *ibv.ID, cfg rdma.Config) (err error) {
 	if err != nil {
 		return err
 	}
-	granted := d.caps(cfg, port, nil)
+	granted := d.caps(cfg, leanDefaults, port, nil)
 	e.caps = rdma.DatagramCaps{MTU: granted.MTU, SendQueue: granted.SendQueue, ReceiveQueue: granted.ReceiveQueue, Inline: granted.Inline}
 
 	if e.pd, err = d.context.AllocPD(); err != nil {

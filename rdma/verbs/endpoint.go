@@ -18,20 +18,28 @@ import (
 )
 
 const (
-	defaultQueue  = 64
 	defaultGather = 4
-	defaultInline = 64
 	maxQueue      = 1 << 16
 	maxInline     = 1024
 	maxTransfer   = 1 << 30
 	maxReadDepth  = 254 // 255 asks librdmacm for the device's limit
 
 	stride = 64 << 10
-	window = 512 << 10
+	window = 2 << 20
 
 	// controlPlaces is the part of the send queue kept for the provider's own work.
 	controlPlaces = 1
 )
+
+// A card locks its queues in memory, rounded up to powers of two. These sizes just
+// fit such steps on mlx5, and the lean ones let 100 streams into 8 MiB.
+var (
+	roomyDefaults = rdma.Config{SendQueue: 127, ReceiveQueue: 256, Inline: 64}
+	leanDefaults  = rdma.Config{SendQueue: 63, ReceiveQueue: 190, Inline: 60}
+)
+
+// leanBelow is the locked-memory limit under which the lean defaults apply.
+const leanBelow = 64 << 20
 
 // An endpoint is an ID with, once built, a protection domain, a completion queue
 // and a queue pair of its own.
@@ -116,11 +124,15 @@ func (e *endpoint) build(id *ibv.ID, cfg rdma.Config, privateData int) error {
 		return err
 	}
 	d := e.device
-	e.caps = d.caps(cfg, port, id.Path)
-	e.caps.PrivateData = privateData
+	defaults, lockable := roomyDefaults, 0
 	if limit, limited := lockedLimit(); limited && !locksWithoutLimit() {
-		e.caps.Lockable = int(max(min(limit, math.MaxInt), 1))
+		lockable = int(max(min(limit, math.MaxInt), 1))
 	}
+	if lockable > 0 && lockable < leanBelow {
+		defaults = leanDefaults
+	}
+	e.caps = d.caps(cfg, defaults, port, id.Path)
+	e.caps.PrivateData, e.caps.Lockable = privateData, lockable
 
 	pd, err := d.context.AllocPD()
 	if err != nil {
@@ -178,7 +190,7 @@ func (e *endpoint) createQP(id *ibv.ID, pd *ibv.PD) error {
 }
 
 // caps returns what the device grants, with the inline size still a wish.
-func (d *device) caps(cfg rdma.Config, port *ibv.PortAttr, path *ibv.PathRecord) rdma.Caps {
+func (d *device) caps(cfg, defaults rdma.Config, port *ibv.PortAttr, path *ibv.PathRecord) rdma.Caps {
 	queue := min(int(d.limits.MaxWR), int(d.limits.MaxCQE)/2, maxQueue) - controlPlaces
 	windows := d.limits.Flags&ibv.DeviceWindowType2 != 0
 	mtu := port.MTU
@@ -186,10 +198,10 @@ func (d *device) caps(cfg rdma.Config, port *ibv.PortAttr, path *ibv.PathRecord)
 		mtu = int32(path.MTU)
 	}
 	return rdma.Caps{
-		SendQueue:       check.Size(cfg.SendQueue, defaultQueue, queue),
-		ReceiveQueue:    check.Size(cfg.ReceiveQueue, defaultQueue, queue),
+		SendQueue:       check.Size(cfg.SendQueue, defaults.SendQueue, queue),
+		ReceiveQueue:    check.Size(cfg.ReceiveQueue, defaults.ReceiveQueue, queue),
 		Gather:          check.Size(cfg.Gather, defaultGather, max(int(d.limits.MaxSGE), 1)),
-		Inline:          min(max(cmp.Or(cfg.Inline, defaultInline), 0), maxInline),
+		Inline:          min(max(cmp.Or(cfg.Inline, defaults.Inline), 0), maxInline),
 		MaxTransfer:     min(cmp.Or(int(port.MaxMessage), maxTransfer), maxTransfer),
 		ReadDepth:       int(min(d.limits.MaxReadsIn, d.limits.MaxReadsOut, maxReadDepth)),
 		MTU:             256 << max(mtu-ibv.MTU256, 0),
