@@ -53,6 +53,12 @@ type Config struct {
 	maxSegment int // cuts the chunks that a client offers, for tests
 }
 
+// Validate reports a field that is out of range, as dialling and listening would.
+func (c Config) Validate() error {
+	_, err := c.resolve()
+	return err
+}
+
 func (c Config) resolve() (Config, error) {
 	c.Credits = cmp.Or(c.Credits, defaultCredits)
 	c.InlineSize = cmp.Or(c.InlineSize, defaultInline)

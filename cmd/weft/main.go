@@ -35,5 +35,6 @@ func newRootCommand() *cobra.Command {
 		return fmt.Errorf("%w; see \"%s --help\"", err, cmd.CommandPath())
 	})
 	root.AddCommand(newBenchCommand())
+	root.AddCommand(newNFSCommand())
 	return root
 }

@@ -1,0 +1,112 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"net"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/docker/go-units"
+	"github.com/spf13/cobra"
+)
+
+// providerFlag is --provider.
+type providerFlag string
+
+var providerNames = []string{"auto", "shm", "verbs", "iwarp"}
+
+func (p *providerFlag) register(cmd *cobra.Command) {
+	*p = "auto"
+	cmd.Flags().Var(p, "provider", "use the provider `NAME`: shm, verbs, iwarp, or auto for the fastest that works")
+	_ = cmd.RegisterFlagCompletionFunc("provider", cobra.FixedCompletions(providerNames, cobra.ShellCompDirectiveNoFileComp))
+}
+
+// network returns the name that Dial and Listen take.
+func (p *providerFlag) network() string {
+	if *p == "auto" {
+		return "rdma"
+	}
+	return string(*p)
+}
+
+func (p *providerFlag) String() string { return string(*p) }
+func (p *providerFlag) Type() string   { return "name" }
+
+func (p *providerFlag) Set(text string) error {
+	if !slices.Contains(providerNames, text) {
+		return fmt.Errorf("choose from %s", strings.Join(providerNames, ", "))
+	}
+	*p = providerFlag(text)
+	return nil
+}
+
+// networksFlag is a list of networks, which may be given more than once.
+type networksFlag []netip.Prefix
+
+func (n *networksFlag) Type() string { return "networks" }
+
+func (n *networksFlag) String() string {
+	var texts []string
+	for _, prefix := range *n {
+		texts = append(texts, prefix.String())
+	}
+	return strings.Join(texts, ",")
+}
+
+func (n *networksFlag) Set(list string) error {
+	for text := range strings.SplitSeq(list, ",") {
+		text = strings.TrimSpace(text)
+		prefix, err := netip.ParsePrefix(text)
+		if ip, ipErr := netip.ParseAddr(text); ipErr == nil {
+			prefix, err = ip.Unmap().Prefix(ip.Unmap().BitLen())
+		}
+		if err != nil || prefix.Addr().Is4In6() {
+			return fmt.Errorf("%q is neither a network such as 192.0.2.0/24 nor an IP address", text)
+		}
+		*n = append(*n, prefix.Masked())
+	}
+	return nil
+}
+
+// sizeFlag is a count of bytes. As with dd, 64k and 64KiB are 65536 and 64kB is 64000.
+type sizeFlag int
+
+func (s *sizeFlag) Type() string { return "size" }
+
+func (s *sizeFlag) String() string {
+	if *s == 0 {
+		return "0"
+	}
+	return units.BytesSize(float64(*s))
+}
+
+func (s *sizeFlag) Set(text string) error {
+	text = strings.ToLower(strings.TrimSpace(text))
+	parse := units.RAMInBytes
+	if strings.HasSuffix(text, "b") && !strings.HasSuffix(text, "ib") {
+		parse = units.FromHumanSize
+	}
+	// The library would take such forms as "nan" and "1e99" for numbers.
+	digits := strings.TrimRight(text, " kmgtib")
+	n, err := parse(text)
+	if err != nil || strings.Trim(digits, "0123456789.") != "" || len(digits) > 18 || n < 0 || n >= min(math.MaxInt, 1<<60) {
+		return errors.New("want a size such as 4096, 64k, 64KiB or 1 MB")
+	}
+	*s = sizeFlag(n)
+	return nil
+}
+
+// withPort adds a port to an address that is only a host.
+func withPort(address string, port int) string {
+	if _, _, err := net.SplitHostPort(address); err == nil || strings.ContainsAny(address, "/@") || strings.HasPrefix(address, "gid:[") {
+		return address
+	}
+	if ip, err := netip.ParseAddr(strings.Trim(address, "[]")); err == nil {
+		return net.JoinHostPort(ip.String(), strconv.Itoa(port))
+	}
+	return address + ":" + strconv.Itoa(port)
+}
