@@ -159,8 +159,10 @@ func (c *Conn) Close() error {
 
 	c.readDeadline.Set(&c.pump, time.Time{})
 	c.writeDeadline.Set(&c.pump, time.Time{})
-	if linger <= 0 && c.loans.Load() > 1 {
-		go c.disconnect() // the reset must not wait for the memory to come back
+	if (linger <= 0 || err != nil) && c.loans.Load() > 1 {
+		// The reset must not wait for the memory to come back, however slow the
+		// peer. The last loan closes the endpoint, which ends this call.
+		go func() { _ = c.ep.Shutdown(context.Background()) }()
 	}
 	c.repay()
 	return err

@@ -46,7 +46,14 @@ func pair(t *testing.T, cfg rdmatest.FakeConfig, addr rdma.Addr, opt Options) (a
 		giveUp := time.Now().Add(time.Minute)
 		must(t, errors.Join(c.SetReadDeadline(giveUp), c.SetWriteDeadline(giveUp)))
 	}
-	t.Cleanup(func() { must(t, errors.Join(a.Close(), b.Close(), fake.Misuse())) })
+	t.Cleanup(func() {
+		for _, c := range []*Conn{a, b} {
+			if !c.closed.Load() {
+				must(t, c.Close())
+			}
+		}
+		must(t, fake.Misuse())
+	})
 	return a, b, request
 }
 

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"io"
 	"io/fs"
+	"os"
 
 	"github.com/weft/weft/internal/pool"
 	"github.com/weft/weft/rdma"
@@ -110,10 +111,15 @@ func (c *Conn) readOnceInPlace(r io.Reader, fallback []byte) (n int, readErr, er
 	c.writing.Lock()
 	defer c.writing.Unlock()
 	buf, err := c.borrowRoom()
-	if err != nil {
+	switch {
+	case err == nil:
+		defer c.returnRoom()
+	case errors.Is(err, errClosed), errors.Is(err, os.ErrDeadlineExceeded):
 		return 0, nil, err
+	default:
+		// A peer may leave once it has the whole file. Only a write can fail for that.
+		err = nil
 	}
-	defer c.returnRoom()
 	if buf == nil {
 		buf = fallback
 	}

@@ -190,7 +190,7 @@ func (c *Conn) settle() {
 func (c *Conn) settleNow() {
 	r := &c.rx
 	r.unsettled = false
-	if c.ending.readShut && !c.window.lent {
+	if c.ending.readShut && !c.window.lent && !c.ending.released {
 		c.discard()
 	}
 	if c.ending.err != nil || c.ending.released {
