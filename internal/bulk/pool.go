@@ -260,3 +260,10 @@ func (p *Pool) sweep() {
 
 // From reports whether b belongs to p.
 func (b *Buffer) From(p *Pool) bool { return b.pool == p }
+
+// Lent returns how many buffers are out.
+func (p *Pool) Lent() int {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.lent
+}

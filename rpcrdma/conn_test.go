@@ -1,0 +1,291 @@
+package rpcrdma
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net"
+	"runtime"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/weft/weft/internal/bulk"
+	"github.com/weft/weft/internal/leak"
+	"github.com/weft/weft/internal/race"
+	"github.com/weft/weft/internal/xdr"
+	"github.com/weft/weft/rdma"
+	"github.com/weft/weft/rdma/rdmatest"
+)
+
+var seeds = flag.Uint64("seeds", 100, "how many seeds the property test runs")
+
+func pick[T any](rng *rand.Rand, choices ...T) T { return choices[rng.IntN(len(choices))] }
+
+func someSizes(rng *rand.Rand) (s sizes) {
+	for i := range s {
+		s[i] = pick(rng, 0, rng.IntN(20), rng.IntN(20), rng.IntN(1100), rng.IntN(4200))
+	}
+	s[1] = pick(rng, s[1], rng.IntN(60_000))
+	return s
+}
+
+// converse has calls and callbacks in flight at once, answered in any order, and
+// checks every message. It returns the first error of the connection.
+func converse(ctx context.Context, client, server *Conn, rng *rand.Rand, wrong func(error)) error {
+	const calls, callbacks = 40, 6
+	ctx, end := context.WithCancelCause(ctx)
+	var running, answered sync.WaitGroup
+	wanted := map[*Conn]*sync.Map{client: {}, server: {}}
+	fail := func(err error) {
+		if err != nil {
+			end(err)
+		}
+	}
+	for _, c := range []*Conn{client, client, server, server} {
+		running.Go(func() {
+			for message, err := read(ctx, c); ctx.Err() == nil; message, err = read(ctx, c) {
+				if fail(err); err != nil {
+					return
+				}
+				if xid, direction, _ := xdr.Start(message); direction == xdr.Reply {
+					if want, ok := wanted[c].LoadAndDelete(xid); !ok || !bytes.Equal(message, want.([]byte)) {
+						wrong(fmt.Errorf("reply %d of %d bytes is wrong", xid, len(message)))
+					}
+					answered.Done()
+					continue
+				}
+				reply, err := answer(message)
+				wrong(err)
+				running.Go(func() { fail(c.Write(ctx, reply)) })
+			}
+		})
+	}
+	for i := range uint32(calls + callbacks) {
+		caller, xid, arguments, results := client, i, someSizes(rng), someSizes(rng)
+		if i >= calls { // with XIDs that the client uses too
+			caller, xid, arguments, results = server, i-calls, sizes{rng.IntN(800)}, sizes{rng.IntN(800)}
+		}
+		call, inPlace := makeCall(xid, arguments, results), rng.IntN(2) == 0
+		wanted[caller].Store(xid, makeReply(xid, results))
+		answered.Add(1)
+		running.Go(func() {
+			if !inPlace {
+				fail(caller.Write(ctx, call))
+				return
+			}
+			m, err := caller.NewMessage(ctx, len(call))
+			if err == nil {
+				copy(m.Bytes(), call)
+				err = caller.WriteMessage(ctx, m)
+			}
+			fail(err)
+		})
+	}
+	finished := make(chan struct{})
+	go func() { answered.Wait(); end(io.EOF); close(finished) }()
+	running.Wait()
+	for _, left := range wanted {
+		left.Range(func(_, _ any) bool { answered.Done(); return true })
+	}
+	<-finished
+	if err := context.Cause(ctx); err != io.EOF {
+		return err
+	}
+	return nil
+}
+
+func someConfig(rng *rand.Rand, binding Binding) Config {
+	const largest = 80 << 10
+	return Config{
+		Binding: binding, Credits: pick(rng, 0, 1, 2, 7), InlineSize: pick(rng, 0, 1024, 2048), MaxMessage: largest,
+		Pool: pick(rng, nil, NewPool(2*bulk.Size(largest))), maxSegment: pick(rng, 0, 0, 5001, 8192),
+	}
+}
+
+func reportTo(t *testing.T) func(error) {
+	return func(err error) {
+		if err != nil {
+			t.Error(err)
+		}
+	}
+}
+
+func TestPropertyEveryMessageArrivesUnchanged(t *testing.T) {
+	for seed := range *seeds {
+		if !t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			rng := rand.New(rand.NewPCG(seed, 0))
+			cut := pick(rng, 0, 0, 1+rng.IntN(150))
+			p := fakePath(t, rdmatest.FakeConfig{Seed: seed, Caps: rdmatest.DrawCaps(seed), CutAfter: cut})
+			client, server := p.connect(t, p.listen(t, someConfig(rng, testBinding{})), someConfig(rng, pick[Binding](rng, nil, testBinding{}, testBinding{})))
+			if err := converse(patient(t), client, server, rng, reportTo(t)); err != nil && (cut == 0 || !errors.Is(err, syscall.ECONNRESET)) {
+				t.Fatal(err)
+			}
+			for _, c := range []*Conn{client, server} {
+				c.Close()
+				for _, half := range []*bulk.Pool{c.cfg.Pool.calls, c.cfg.Pool.replies} {
+					if n := half.Lent(); n != 0 {
+						t.Errorf("%d buffers were never given back", n)
+					}
+				}
+			}
+		}) {
+			return
+		}
+	}
+}
+
+func TestOnRealProviders(t *testing.T) {
+	for _, p := range realPaths() {
+		t.Run(p.network, func(t *testing.T) {
+			leak.Check(t)
+			for seed := range uint64(5) {
+				rng := rand.New(rand.NewPCG(seed, 1))
+				client, server := p.connect(t, p.listen(t, someConfig(rng, testBinding{})), someConfig(rng, testBinding{}))
+				must(t, converse(patient(t), client, server, rng, reportTo(t)))
+			}
+		})
+	}
+}
+
+func TestSizesAroundEveryLimit(t *testing.T) {
+	client, server := realPaths()[0].pair(t, Config{Binding: testBinding{}})
+	go serveAll(t.Context(), server) //nolint:errcheck // the client notices
+	exchange := func(xid uint32, s sizes) {
+		must(t, client.Write(patient(t), makeCall(xid, s, s)))
+		wantMessage(t, client, makeReply(xid, s))
+	}
+	for n := 3400; n < 4200; n++ {
+		exchange(uint32(n), sizes{0, n, 1})
+		exchange(uint32(n), sizes{n, 5, 0})
+	}
+	for n := 1<<20 - 2; n <= 1<<20+2; n++ {
+		exchange(uint32(n), sizes{3, n, 3})
+	}
+	if s := server.Stats(); s.ChunkBytesIn < 5<<20 || s.ChunkBytesOut < 5<<20 || s.Invalidations == 0 || s != mirror(client.Stats()) {
+		t.Errorf("the server counts %+v, and the client %+v", s, client.Stats())
+	}
+	wantError(t, client.Write(t.Context(), makeCall(1, sizes{0, 1<<20 + 8<<10}, sizes{})), syscall.EMSGSIZE)
+	wantError(t, client.Write(t.Context(), []byte("GET / HTTP/1.1")), rdma.ErrInvalid)
+	wantError(t, server.Write(t.Context(), makeReply(99, sizes{})), ErrUnexpectedReply)
+	exchange(1, sizes{})
+}
+
+func mirror(s Stats) Stats {
+	s.ChunkBytesIn, s.ChunkBytesOut = s.ChunkBytesOut, s.ChunkBytesIn
+	return s
+}
+
+func TestWhatCannotBeCarriedFailsOnlyThatCall(t *testing.T) {
+	client, server := fakePath(t, rdmatest.FakeConfig{}).pair(t, Config{Binding: testBinding{}})
+	ctx := patient(t)
+	for xid, offered := range []sizes{{}, {0, 5000}, {5000}} { // no chunk, a Write chunk and a Reply chunk
+		call := makeCall(uint32(xid), sizes{}, offered)
+		must(t, client.Write(ctx, call))
+		wantMessage(t, server, call)
+		must(t, server.Write(ctx, makeReply(uint32(xid), sizes{0, 9000})))
+		wantMessage(t, client, xdr.AppendSystemError(nil, uint32(xid)))
+	}
+	must(t, server.Write(ctx, makeCall(7, sizes{5000}, sizes{})))
+	wantMessage(t, server, xdr.AppendSystemError(nil, 7))
+	callback := makeCall(8, sizes{}, sizes{5000})
+	must(t, server.Write(ctx, callback))
+	wantMessage(t, client, callback)
+	must(t, client.Write(ctx, makeReply(8, sizes{5000})))
+	wantMessage(t, server, xdr.AppendSystemError(nil, 8))
+}
+
+func TestCallsWaitForCredit(t *testing.T) {
+	client, server := fakePath(t, rdmatest.FakeConfig{}).pair(t, Config{Binding: testBinding{}, Credits: 3})
+	ctx := patient(t)
+	call := func(xid uint32) []byte { return makeCall(xid, sizes{}, sizes{}) }
+	wantNoCredit := func() {
+		t.Helper()
+		short, cancel := context.WithTimeout(ctx, 5*time.Millisecond)
+		defer cancel()
+		wantError(t, client.Write(short, call(100)), context.DeadlineExceeded)
+	}
+	must(t, client.Write(ctx, call(0)))
+	wantNoCredit() // one, until the server has said more
+	wantMessage(t, server, call(0))
+	must(t, server.Write(ctx, makeReply(0, sizes{})))
+	wantMessage(t, client, makeReply(0, sizes{}))
+	for _, xid := range []uint32{1, 1, 2, 3} { // the retransmission is dropped
+		must(t, client.Write(ctx, call(xid)))
+	}
+	wantNoCredit()
+	for xid := range uint32(3) {
+		wantMessage(t, server, call(1+xid))
+	}
+
+	blocked := make(chan error)
+	go func() { blocked <- client.Write(ctx, call(4)) }()
+	go func() { _, err := client.ReadMessage(ctx); blocked <- err }()
+	must(t, client.Close())
+	wantError(t, <-blocked, net.ErrClosed)
+	wantError(t, <-blocked, net.ErrClosed)
+	_, err := server.ReadMessage(ctx)
+	wantError(t, err, io.EOF)
+}
+
+func TestManyClientsShareABoundedPool(t *testing.T) {
+	const clients, limit = 200, 8 << 20
+	p, pool := realPaths()[0], NewPool(limit)
+	ln := p.listen(t, Config{Binding: testBinding{}, Pool: pool})
+	clientConfig := Config{Binding: testBinding{}, Pool: NewPool(64 << 20)}
+	size := sizes{0, 100_000}
+	var running sync.WaitGroup
+	ctx, start := patient(t), make(chan struct{})
+	for i := range uint32(clients) {
+		client, server := p.connect(t, ln, clientConfig)
+		go serveAll(ctx, server) //nolint:errcheck // the client notices
+		running.Go(func() {
+			<-start
+			err := client.Write(ctx, makeCall(i, size, size))
+			if reply, readErr := read(ctx, client); errors.Join(err, readErr) != nil || !bytes.Equal(reply, makeReply(i, size)) {
+				t.Errorf("client %d: %v, %v", i, err, readErr)
+			}
+			if held := pool.Size(); held > limit {
+				t.Errorf("the pool holds %d bytes", held)
+			}
+		})
+	}
+	close(start)
+	if running.Wait(); pool.Size() == 0 {
+		t.Error("the pool was not used")
+	}
+}
+
+func TestAllocationDoesNotGrowWithThePayload(t *testing.T) {
+	if race.Enabled {
+		t.Skip("the race detector allocates by itself")
+	}
+	for _, size := range []int{0, 1 << 20} {
+		exchange := echoOver(t, realPaths()[0], size)
+		exchange()
+		var before, after runtime.MemStats
+		runtime.ReadMemStats(&before)
+		const calls = 200
+		for range calls {
+			exchange()
+		}
+		runtime.ReadMemStats(&after)
+		// What there is comes from queues finding their size, and from waits that sleep.
+		if perCall := (after.TotalAlloc - before.TotalAlloc) / calls; perCall > 16<<10 {
+			t.Errorf("a call with %d bytes each way allocates %d", size, perCall)
+		}
+	}
+}
+
+func TestConfigIsChecked(t *testing.T) {
+	for _, cfg := range []Config{{Credits: -1}, {Credits: 2000}, {InlineSize: 1500}, {MaxMessage: 100}, {Pool: NewPool(1 << 20)}, {Timeout: -1}} {
+		wantError(t, cfg.Validate(), syscall.EINVAL)
+		_, err := (&ListenConfig{Config: cfg}).Listen(t.Context(), "rdma", "127.0.0.1:0")
+		wantError(t, err, syscall.EINVAL)
+	}
+}
