@@ -39,7 +39,7 @@ func pair(t *testing.T, cfg rdmatest.FakeConfig, addr rdma.Addr, opt Options) (a
 	}()
 	ep, err := fake.Resolve(t.Context(), rdma.Route{Remote: ln.Addr()}, opt.Config())
 	must(t, err)
-	a, err = Dial(t.Context(), neverIdle{ep}, &opt)
+	a, err = Dial(t.Context(), &chatty{Outgoing: neverIdle{ep}}, &opt)
 	must(t, err)
 	must(t, <-accepted)
 	for _, c := range []*Conn{a, b} {
@@ -63,6 +63,28 @@ type neverIdle struct{ rdma.Outgoing }
 func (e neverIdle) Post(work []rdma.Work) (bool, error) {
 	_, err := e.Outgoing.Post(work)
 	return false, err
+}
+
+// chatty, while it is on, has a peer that sends empty words faster than they are
+// handled. The pump's lock guards it.
+type chatty struct {
+	rdma.Outgoing
+	on bool
+}
+
+func (e *chatty) Poll(dst []rdma.Completion) (int, error) {
+	if !e.on {
+		return e.Outgoing.Poll(dst)
+	}
+	dst[0] = rdma.Completion{Received: true, Op: rdma.OpWriteImmediate, Value: uint32(opInternal)}
+	return 1, nil
+}
+
+func (e *chatty) PostReceive(receives []rdma.Receive) error {
+	if e.on {
+		return nil
+	}
+	return e.Outgoing.PostReceive(receives)
 }
 
 var loopback = rdma.Addr{IP: netip.MustParseAddr("127.0.0.1")}
@@ -136,4 +158,25 @@ func TestNativeRequestsLeaveAGap(t *testing.T) {
 		t.Fatalf("the request is %x", data)
 	}
 	stream(t, a, b, 1000, func() int { return 100 }, func() {})
+}
+
+func TestAChattyPeerCannotHoldACallThatMayNotWait(t *testing.T) {
+	a, _, _ := pair(t, rdmatest.FakeConfig{}, loopback, Options{Linger: -1})
+	giveUp := time.Now().Add(10 * time.Second)
+	must(t, errors.Join(a.SetReadDeadline(giveUp), a.SetWriteDeadline(giveUp)))
+	ep, _ := a.ep.(*chatty)
+	a.pump.Lock()
+	ep.on = true
+	a.pump.Unlock()
+
+	buffers := [][]byte{make([]byte, 1<<20)}
+	if _, err := a.ReadBuffers(buffers, false); !errors.Is(err, ErrWouldBlock) {
+		t.Errorf("reading: %v", err)
+	}
+	if _, err := a.WriteBuffers(buffers, false); !errors.Is(err, ErrWouldBlock) {
+		t.Errorf("writing: %v", err)
+	}
+	if _, err := a.WriteAt(buffers[0], 0, true); !errors.Is(err, ErrUnmapped) {
+		t.Errorf("placing: %v", err)
+	}
 }

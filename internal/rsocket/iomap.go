@@ -245,19 +245,20 @@ func (c *Conn) WriteAt(p []byte, offset int64, wait bool) (written int, err erro
 	}
 	defer c.writing.Unlock()
 	raceSync()
-	for {
+	for polls := 0; ; polls++ {
 		n, err := c.placeSome(p[written:], offset+int64(written))
 		switch written += n; {
 		case errors.Is(err, ErrUnmapped):
-			if !c.Poll() { // else the mapping may just have arrived
+			if c.caughtUp(polls) || !c.Poll() { // else the mapping may just have arrived
 				return written, fmt.Errorf("%d bytes at offset %d: %w", len(p), offset, err)
 			}
 		case err != nil || written == len(p):
 			return written, err
 		case n > 0:
+			polls = 0
 		case wait:
 			c.awaitPlaceable()
-		case !c.Poll():
+		case c.caughtUp(polls) || !c.Poll():
 			return written, ErrWouldBlock
 		}
 	}

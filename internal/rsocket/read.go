@@ -14,7 +14,7 @@ func (c *Conn) readWouldReturn() bool {
 
 // awaitData returns nil once there are bytes to read.
 func (c *Conn) awaitData(wait bool) error {
-	for {
+	for polls := 0; ; polls++ {
 		switch e := &c.ending; {
 		case c.closed.Load():
 			return errClosed
@@ -32,11 +32,15 @@ func (c *Conn) awaitData(wait bool) error {
 			return e.err
 		case wait:
 			c.pump.Await(&c.reader)
-		case !c.pump.Poll():
+		case c.caughtUp(polls) || !c.pump.Poll():
 			return ErrWouldBlock
 		}
 	}
 }
+
+// caughtUp reports that so many fruitful polls have seen all that had arrived before
+// the first. It keeps a peer that never falls silent from holding a call for ever.
+func (c *Conn) caughtUp(polls int) bool { return polls > c.rx.receives+c.settings.SendQueue }
 
 // Read is net.Conn's.
 func (c *Conn) Read(p []byte) (int, error) {

@@ -203,7 +203,7 @@ func (c *Conn) takeTurn(turn *sync.Mutex, wait bool) error {
 func (c *Conn) write(s source, wait bool) (written int, err error) {
 	raceSync()
 	t := &c.tx
-	for {
+	for polls := 0; ; polls++ {
 		n := 0
 		t.Lock()
 		if err = c.writeError(); err == nil && len(s.head) > 0 {
@@ -221,9 +221,10 @@ func (c *Conn) write(s source, wait bool) (written int, err error) {
 		case err != nil || len(s.head) == 0:
 			return written, err
 		case n > 0:
+			polls = 0
 		case wait:
 			c.awaitWritable()
-		case !c.Poll():
+		case c.caughtUp(polls) || !c.Poll():
 			return written, ErrWouldBlock
 		}
 	}
