@@ -5,6 +5,7 @@ import (
 	"net"
 	"time"
 
+	"github.com/weft/weft/internal/addrs"
 	"github.com/weft/weft/internal/rsocket"
 	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/rdma/auto"
@@ -67,7 +68,7 @@ func (d *Dialer) DialConn(ctx context.Context, network, address string) (*Conn, 
 	}
 	c, err := d.dial(ctx, network, address, trace)
 	if err != nil {
-		err = &net.OpError{Op: "dial", Net: network, Source: d.LocalAddr, Addr: givenAddr{network, address}, Err: err}
+		err = &net.OpError{Op: "dial", Net: network, Source: d.LocalAddr, Addr: addrs.Given{Net: network, Address: address}, Err: err}
 	} else if trace.Chose != nil {
 		trace.Chose(c.choice)
 	}
@@ -82,7 +83,7 @@ func (d *Dialer) dial(ctx context.Context, network, address string, trace *Trace
 	if err := opt.Validate(); err != nil {
 		return nil, err
 	}
-	local, err := sourceAddr(d.LocalAddr)
+	local, err := addrs.Source(d.LocalAddr)
 	if err != nil {
 		return nil, err
 	}
@@ -116,26 +117,3 @@ func (d *Dialer) deadline() time.Time {
 	}
 	return d.Deadline
 }
-
-func sourceAddr(addr net.Addr) (rdma.Addr, error) {
-	switch a := addr.(type) {
-	case nil:
-		return rdma.Addr{}, nil
-	case rdma.Addr:
-		return a, nil
-	case *net.TCPAddr:
-		return rdma.AddrFrom(a.AddrPort()), nil
-	case *net.IPAddr:
-		if a == nil {
-			return rdma.Addr{}, nil
-		}
-		return sourceAddr(&net.TCPAddr{IP: a.IP, Zone: a.Zone})
-	}
-	return rdma.Addr{}, &net.AddrError{Err: "mismatched local address type", Addr: addr.String()}
-}
-
-// givenAddr puts an address into an error as the caller wrote it.
-type givenAddr struct{ network, address string }
-
-func (a givenAddr) Network() string { return a.network }
-func (a givenAddr) String() string  { return a.address }

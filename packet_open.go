@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/weft/weft/internal/addrs"
 	"github.com/weft/weft/internal/check"
 	"github.com/weft/weft/internal/datagram"
 	"github.com/weft/weft/rdma"
@@ -61,7 +62,7 @@ func (lc *ListenConfig) ListenPacket(ctx context.Context, network, address strin
 		return udp.(*net.UDPConn), nil
 	})
 	if err != nil {
-		err = &net.OpError{Op: "listen", Net: network, Addr: givenAddr{network, address}, Err: err}
+		err = &net.OpError{Op: "listen", Net: network, Addr: addrs.Given{Net: network, Address: address}, Err: err}
 	}
 	return o.done(c, err)
 }
@@ -85,7 +86,7 @@ func (d *Dialer) DialPacket(ctx context.Context, network, address string) (*Pack
 		return dialer.DialContext(ctx, o.udp, address)
 	})
 	if err != nil {
-		err = &net.OpError{Op: "dial", Net: network, Source: d.LocalAddr, Addr: givenAddr{network, address}, Err: err}
+		err = &net.OpError{Op: "dial", Net: network, Source: d.LocalAddr, Addr: addrs.Given{Net: network, Address: address}, Err: err}
 	}
 	return o.done(c, err)
 }
@@ -94,7 +95,7 @@ func udpSource(addr net.Addr) (net.Addr, error) {
 	if _, ok := addr.(*net.UDPAddr); ok || addr == nil {
 		return addr, nil
 	}
-	source, err := sourceAddr(addr)
+	source, err := addrs.Source(addr)
 	if source.Native || source.Path != "" {
 		err = check.Unsupported("the LocalAddr of a datagram socket must be an IP address")
 	}

@@ -136,8 +136,15 @@ func (p *Poller) Remove(source Pollable) {
 	w.want.Store(0)
 	source.observe(nil)
 	p.mu.Lock()
+	defer p.mu.Unlock()
 	delete(p.watches, w)
-	p.mu.Unlock()
+	if p.candidates.Len() > 2*len(p.watches) { // mostly removed ones, which only Wait would drop
+		for range p.candidates.Len() {
+			if c := p.candidates.Pop(); c.want.Load() != 0 {
+				p.candidates.Push(c)
+			}
+		}
+	}
 }
 
 func (w *watch) notify(events Events) {

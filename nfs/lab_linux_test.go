@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net"
 	"net/netip"
 	"os"
@@ -32,7 +33,10 @@ const (
 
 var (
 	versions = []string{"3", "4.0", "4.1", "4.2"}
-	labNet   = Options{Allow: []netip.Prefix{netip.MustParsePrefix("192.0.2.0/24")}}
+	labNet   = Options{
+		Allow: []netip.Prefix{netip.MustParsePrefix("192.0.2.0/24")},
+		Log:   slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn})),
+	}
 )
 
 // TestMain also serves as a gateway in a process that can be killed.
@@ -230,7 +234,7 @@ func TestLabConnectorToLinuxServer(t *testing.T) {
 	for i, d := range startLab(t) {
 		for _, version := range [][]string{{"3", "4.2"}, {"3", "4.1"}}[i] {
 			t.Run(d.Name+"/"+version, func(t *testing.T) {
-				c := &Connector{Server: netip.AddrPortFrom(d.IP, Port).String(), Network: network(d)}
+				c := &Connector{Server: netip.AddrPortFrom(d.IP, Port).String(), Network: network(d), Options: labNet}
 				exercise(t, mount(t, netip.MustParseAddrPort(serveConnector(t, c)), "tcp", version), c.Stats)
 			})
 		}

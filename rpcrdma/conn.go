@@ -32,7 +32,7 @@ type Conn struct {
 	local, remote net.Addr
 
 	sendInline, receiveInline int
-	invalidate                bool // both sides agreed to remote invalidation
+	invalidate                bool // replies may invalidate a key
 
 	// The link's lock guards the rest. One of server and client is nil.
 	server   *server
@@ -99,7 +99,8 @@ func (c *Conn) start(mine, theirs offer) {
 	ep := c.link.Endpoint()
 	c.local, c.remote = addrs.Net(ep.LocalAddr()), addrs.Net(ep.RemoteAddr())
 	c.sendInline, c.receiveInline = min(mine.send, theirs.receive), min(mine.receive, theirs.send)
-	c.invalidate = mine.invalidate && theirs.invalidate
+	// Linux's server invalidates if the client offers it, without saying so itself.
+	c.invalidate = mine.invalidate && (theirs.invalidate || c.client != nil)
 	c.link.Start((*events)(c))
 }
 

@@ -31,8 +31,6 @@ type port struct {
 // but a goroutine can park on only one thing: the first queue pair or, if there is
 // none, the UDP socket. Each of the others has a goroutine of its own.
 type source struct {
-	rdma.Endpoint // nil: a pump calls only the three methods below
-
 	conn   *Conn
 	direct bool          // callers read the UDP socket
 	wake   chan struct{} // to park on when there is nothing else

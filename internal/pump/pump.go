@@ -30,11 +30,18 @@ type Handler interface {
 	Settle()
 }
 
+// A Source is the part of an endpoint that a pump uses.
+type Source interface {
+	Poll(dst []rdma.Completion) (int, error)
+	Wait()
+	Wake()
+}
+
 // A Pump drives one endpoint. Its lock guards the protocol's receiving state too,
 // and every method but Init and Recheck needs it held.
 type Pump struct {
 	sync.Mutex
-	ep      rdma.Endpoint
+	ep      Source
 	handler Handler
 	spin    time.Duration
 	batch   [32]rdma.Completion
@@ -64,7 +71,7 @@ type Waiter struct {
 func (w *Waiter) due() bool { return w.Ready() || w.ctx != nil && w.ctx.Err() != nil }
 
 // Init attaches p to a connected endpoint. Waits spin for at most spin.
-func (p *Pump) Init(ep rdma.Endpoint, handler Handler, spin time.Duration) {
+func (p *Pump) Init(ep Source, handler Handler, spin time.Duration) {
 	p.ep, p.handler, p.spin = ep, handler, spin
 	p.standby.Init(standbyInterval, p.attend)
 }

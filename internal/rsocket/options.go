@@ -45,7 +45,8 @@ const (
 
 // spareReceives returns the receives kept for messages that cost no credit: an
 // announcement for each slot and as many whose buffers we took early, four
-// grants, two for ending and two for the extensions.
+// grants, two for ending and two for the extensions. Those can need four, but not
+// while the rest are all in flight: nothing is announced between yield and yielded.
 func spareReceives(slots int) int { return 2*slots + 8 }
 
 // Validate reports an option that no provider could honour.
