@@ -1,0 +1,76 @@
+package beegfs
+
+import (
+	"cmp"
+	"context"
+	"io"
+	"net"
+	"time"
+)
+
+// closeLinger bounds Close's wait for what was written to leave.
+const closeLinger = 2 * time.Second
+
+// Close is Shutdown that waits for at most 2 seconds.
+func (c *Conn) Close() error {
+	return c.end("close", func() error { return c.link.Close(min(closeLinger, c.timeouts.Completion)) })
+}
+
+// Shutdown waits until what was written has left, disconnects and frees the
+// connection. There is no half close. It gives up, and frees the connection all the
+// same, when ctx ends or after Timeouts.Completion.
+func (c *Conn) Shutdown(ctx context.Context) error {
+	return c.end("shutdown", func() error {
+		stop := context.AfterFunc(ctx, c.abort)
+		err := c.link.Close(c.timeouts.Completion)
+		if !stop() {
+			return ctx.Err()
+		}
+		return err
+	})
+}
+
+// ShutdownAndWait is Shutdown that lets the peer disconnect first, and discards what
+// it sends meanwhile. The wire cannot ask the peer to do so: the messages must have.
+// It gives up when ctx ends or after Timeouts.FlowSend.
+func (c *Conn) ShutdownAndWait(ctx context.Context) error {
+	return c.end("shutdown", func() error {
+		defer c.link.Abort(net.ErrClosed)
+		ctx, cancel := context.WithTimeout(ctx, c.timeouts.FlowSend)
+		defer cancel()
+		w := wait{ready: func() bool { return c.inbox.Len() > 0 && c.canTake() }}
+		for c.link.Err() == nil && ctx.Err() == nil {
+			for len(c.rest) > 0 || c.take() {
+				c.rest = nil
+				c.link.Release()
+			}
+			c.await(ctx, &w)
+		}
+		if c.link.Err() == io.EOF {
+			return nil
+		}
+		return cmp.Or(c.link.Err(), ctx.Err())
+	})
+}
+
+// end frees blocked callers and calls finish, once, with the link locked.
+func (c *Conn) end(op string, finish func() error) error {
+	defer c.writeDeadline.Set(&c.link.Pump, time.Time{})
+	defer c.readDeadline.Set(&c.link.Pump, time.Time{})
+	c.link.Lock()
+	defer c.link.Unlock()
+	if c.closed {
+		c.link.Abort(net.ErrClosed) // cuts a shutdown short
+		return c.wrap(op, net.ErrClosed)
+	}
+	c.closed, c.writing = true, false
+	c.link.Notify()
+	return c.wrap(op, finish())
+}
+
+// abort drops the connection without waiting for anything.
+func (c *Conn) abort() {
+	c.link.Lock()
+	defer c.link.Unlock()
+	c.link.Abort(net.ErrClosed)
+}

@@ -1,0 +1,103 @@
+package beegfs
+
+import (
+	"cmp"
+	"time"
+
+	"github.com/weft/weft/internal/beegfswire"
+	"github.com/weft/weft/internal/check"
+	"github.com/weft/weft/internal/link"
+)
+
+// The ports that the servers listen on, for RDMA and TCP alike, before any shift.
+const (
+	StoragePort  = 8003
+	MetadataPort = 8005
+)
+
+// Buffers sizes a connection. The dialling side decides for both ends, and each may
+// pin twice Count times Size bytes. That product may be at most 128 MiB.
+type Buffers struct {
+	Count int // for each direction; at least 3, and 70 by default
+	Size  int // the longest Send; at least 4096, and 8192 by default
+
+	// FragmentSize is the largest physically contiguous piece of a buffer, or 0
+	// for no bound. It exists for the kernel's allocator. A process's buffers
+	// consist of single pages whatever its value, and the wire does not show it.
+	FragmentSize int
+}
+
+func (b Buffers) resolve() (Buffers, error) {
+	b.Count, b.Size = cmp.Or(b.Count, 70), cmp.Or(b.Size, 8192)
+	if b.FragmentSize < 0 {
+		return b, check.Invalid("the fragment size is %d", b.FragmentSize)
+	}
+	if err := beegfswire.CheckBuffers(int64(b.Count), int64(b.Size), beegfswire.MaxMemory); err != nil {
+		return b, check.Invalid("%v", err)
+	}
+	return b, nil
+}
+
+// Timeouts are BeeGFS's five, in the order of connRDMATimeouts. Zero takes the
+// default. Unlike a deadline, Completion, FlowSend and FlowReceive end the connection.
+type Timeouts struct {
+	// Connect bounds one attempt to connect. The default is 5 seconds.
+	Connect time.Duration
+
+	// Completion bounds Sends, Writes and Reads, the liveness Read among them, which
+	// may make no progress for one to two times this long. The default is 5 minutes.
+	Completion time.Duration
+
+	// FlowSend bounds Write's wait for the peer to read. The default is 3 minutes.
+	FlowSend time.Duration
+
+	// FlowReceive bounds Read's wait for room to send a flow message. The default
+	// is 3 minutes.
+	FlowReceive time.Duration
+
+	// Poll is the silence after which a waiting call checks, by reading its memory,
+	// that the peer is still there. The default is 10 seconds.
+	Poll time.Duration
+}
+
+func (t Timeouts) resolve() (Timeouts, error) {
+	const longest = 365 * 24 * time.Hour // keeps sums of times from overflowing
+	if min(t.Connect, t.Completion, t.FlowSend, t.FlowReceive, t.Poll) < 0 {
+		return t, check.Invalid("a timeout is negative: %+v", t)
+	}
+	or := func(d, fallback time.Duration) time.Duration { return min(cmp.Or(d, fallback), longest) }
+	return Timeouts{
+		Connect: or(t.Connect, 5*time.Second), Completion: or(t.Completion, 5*time.Minute),
+		FlowSend: or(t.FlowSend, 3*time.Minute), FlowReceive: or(t.FlowReceive, 3*time.Minute),
+		Poll: or(t.Poll, 10*time.Second),
+	}, nil
+}
+
+// A KeyType says how much memory the key that a connection advertises lays open.
+type KeyType int
+
+// The values of connRDMAKeyType. Only KeyRegister works outside the kernel.
+const (
+	KeyRegister KeyType = iota // the 8 bytes for the liveness Read
+	KeyGlobal                  // all of memory, by the protection domain's key
+	KeyDMA                     // all of memory, by a DMA region
+)
+
+func (k KeyType) check() error {
+	switch k {
+	case KeyRegister:
+		return nil
+	case KeyGlobal, KeyDMA:
+		return check.Unsupported(`the key types "global" and "dma" expose all of memory and exist only in the kernel; use "register"`)
+	}
+	return check.Invalid("unknown key type %d", k)
+}
+
+func linkConfig(b Buffers, t Timeouts) link.Config {
+	const maxSends = 128 // more would only pin memory
+	return link.Config{
+		Receives: b.Count, ReceiveSize: b.Size,
+		Sends: min(b.Count, maxSends), SendSize: b.Size,
+		Stall: t.Completion,
+	}
+}

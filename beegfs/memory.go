@@ -1,0 +1,58 @@
+package beegfs
+
+import (
+	"net"
+
+	"github.com/weft/weft/internal/check"
+	"github.com/weft/weft/rdma"
+)
+
+// LivenessKey returns the address and key that the connection advertised. They open
+// 8 bytes for reading and nothing else: bulk data needs [Conn.Register].
+func (c *Conn) LivenessKey() rdma.Remote { return c.watch.served.Remote }
+
+// Register readies buf for ReadRemote and WriteRemote, and lets this connection's
+// peer reach it as far as access allows. Send the peer the region's Remote in a
+// message. It stays registered until Deregister or the connection's end.
+func (c *Conn) Register(buf []byte, access rdma.Access) (rdma.Region, error) {
+	r, err := c.link.Endpoint().Register(buf, access)
+	return r, c.wrap("register", err)
+}
+
+// Deregister ends all access to r.
+func (c *Conn) Deregister(r rdma.Region) error {
+	c.moveMu.Lock()
+	defer c.moveMu.Unlock()
+	return c.wrap("deregister", c.link.Endpoint().Deregister(r))
+}
+
+// ReadRemote fills local, a slice of a registered region, from the peer's memory.
+// It needs no turn. Timeouts.Completion bounds it, and the deadlines do not. A wrong
+// key, or a place outside either region, ends the connection.
+func (c *Conn) ReadRemote(local rdma.Buffer, remote rdma.Remote) error {
+	if !c.watch.mayRead {
+		return c.wrap("read", check.Unsupported("the peer serves no RDMA Reads"))
+	}
+	return c.wrap("read", c.move(rdma.OpRead, local, remote))
+}
+
+// WriteRemote is ReadRemote in the other direction. The peer has the bytes by the
+// time it reads anything that is written to the connection afterwards.
+func (c *Conn) WriteRemote(local rdma.Buffer, remote rdma.Remote) error {
+	return c.wrap("write", c.move(rdma.OpWrite, local, remote))
+}
+
+func (c *Conn) move(op rdma.Op, local rdma.Buffer, remote rdma.Remote) error {
+	c.moveMu.Lock()
+	defer c.moveMu.Unlock()
+	c.link.Lock()
+	defer c.link.Unlock()
+	if c.closed {
+		return net.ErrClosed
+	}
+	ticket, err := c.link.Move(op, local, remote, true)
+	if err != nil {
+		return err
+	}
+	return c.link.Finish(ticket)
+}

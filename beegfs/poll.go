@@ -1,0 +1,62 @@
+package beegfs
+
+import (
+	"context"
+	"net"
+)
+
+// Events is a set of things that are true of a connection.
+type Events uint8
+
+// The events that Ready and Poll report.
+const (
+	Readable Events = 1 << iota // bytes wait to be read
+	Writable                    // none do, and a Write of up to Buffers.Size would not wait
+	Ended                       // the connection is over, though bytes may be left to read
+)
+
+// Ready returns the present events, without waiting.
+func (c *Conn) Ready() Events {
+	c.link.Lock()
+	defer c.link.Unlock()
+	c.link.Poll()
+	return c.events()
+}
+
+// Poll waits for one of the wanted events, or for Ended, and returns all that are
+// present. It heeds ctx, and not the deadlines.
+func (c *Conn) Poll(ctx context.Context, want Events) (Events, error) {
+	c.link.Lock()
+	defer c.link.Unlock()
+	c.link.Poll()
+	w := wait{ready: func() bool { return c.events()&(want|Ended) != 0 }}
+	switch c.await(ctx, &w); {
+	case c.closed:
+		return Ended, c.wrap("poll", net.ErrClosed)
+	case !w.ready():
+		return c.events(), c.wrap("poll", ctx.Err())
+	}
+	return c.events(), nil
+}
+
+func (c *Conn) events() (e Events) {
+	switch {
+	case c.closed:
+		return Ended
+	case c.unread():
+		e = Readable
+	case c.flow.sendLeft > 0 && c.link.CanSend() && c.link.SendErr() == nil:
+		e = Writable
+	}
+	if c.link.Err() != nil {
+		e |= Ended
+	}
+	return e
+}
+
+// reusable reports whether a new exchange can begin, as far as is known without polling.
+func (c *Conn) reusable() bool {
+	c.link.Lock()
+	defer c.link.Unlock()
+	return !c.closed && !c.unread() && c.link.SendErr() == nil
+}

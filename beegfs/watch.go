@@ -1,0 +1,110 @@
+package beegfs
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/weft/weft/internal/beegfswire"
+	"github.com/weft/weft/internal/check"
+	"github.com/weft/weft/internal/link"
+	"github.com/weft/weft/rdma"
+)
+
+// A wait is one reason for a call to block.
+type wait struct {
+	ready   func() bool
+	limit   time.Duration // if not zero, a longer wait ends the connection
+	problem string        // what it means when that happens
+	since   time.Duration
+}
+
+// watch times the waits, and checks the peer while they last. Its one timer is left
+// running between them, so that a busy connection never touches it. Times count
+// from epoch.
+type watch struct {
+	epoch time.Time
+	waits []*wait
+	timer *time.Timer
+	due   time.Duration // zero while the timer is not running
+
+	served, sink rdma.Region // what the peer reads, and where this side's Read lands
+	target       rdma.Remote
+	mayRead      bool
+	probe        link.Ticket
+	probed       time.Duration
+}
+
+func (w *watch) stop() {
+	if w.timer != nil {
+		w.timer.Stop()
+	}
+}
+
+// await returns when w is ready, the link has ended or ctx has. Callers find out which.
+func (c *Conn) await(ctx context.Context, w *wait) {
+	if c.link.Err() != nil {
+		return
+	}
+	w.since = time.Since(c.watch.epoch)
+	c.watch.waits = append(c.watch.waits, w)
+	c.schedule(w, w.since)
+	_ = c.link.Wait(ctx, w.ready)
+	i := slices.Index(c.watch.waits, w)
+	c.watch.waits = slices.Delete(c.watch.waits, i, i+1)
+}
+
+func (c *Conn) nextProbe(w *wait) time.Duration {
+	return max(w.since, c.watch.probed) + c.timeouts.Poll
+}
+
+// schedule makes the timer fire no later than w needs attention.
+func (c *Conn) schedule(w *wait, now time.Duration) {
+	due := c.nextProbe(w)
+	if w.limit > 0 {
+		due = min(due, w.since+w.limit)
+	}
+	switch {
+	case c.watch.due != 0 && c.watch.due <= due:
+		return
+	case c.watch.timer == nil:
+		c.watch.timer = time.AfterFunc(due-now, c.inspect)
+	default:
+		c.watch.timer.Reset(due - now)
+	}
+	c.watch.due = due
+}
+
+func (c *Conn) inspect() {
+	c.link.Lock()
+	defer c.link.Unlock()
+	c.link.Poll() // the awaited may be there unseen, if this process was stopped
+	c.watch.due = 0
+	now, silent := time.Since(c.watch.epoch), false
+	for _, w := range c.watch.waits {
+		if w.limit > 0 && now >= w.since+w.limit && !w.ready() {
+			c.link.Abort(check.Lost(fmt.Errorf("%s for %v: %w", w.problem, w.limit, os.ErrDeadlineExceeded)))
+		}
+		silent = silent || now >= c.nextProbe(w)
+	}
+	if silent {
+		c.watch.probed = now
+		c.probe()
+	}
+	for _, w := range c.watch.waits {
+		if c.link.Err() == nil {
+			c.schedule(w, now)
+		}
+	}
+}
+
+// probe posts the liveness Read, unless work that proves as much is outstanding. If it
+// fails, or outlasts Timeouts.Completion, the link ends.
+func (c *Conn) probe() {
+	w, l := &c.watch, c.link
+	if w.mayRead && !c.closed && l.SendErr() == nil && l.Finished(w.probe) && l.CanSend() {
+		w.probe, _ = l.Move(rdma.OpRead, w.sink.Slice(0, beegfswire.LivenessSize), w.target, true)
+	}
+}
