@@ -20,6 +20,8 @@
 // "/run/app.sock" for processes that share a volume but no network, or
 // "gid:[GID]:port" for native InfiniBand.
 //
+// [ListenPacket] and [DialPacket] give datagrams.
+//
 // # Errors
 //
 // Errors are *net.OpError values around syscall.ECONNREFUSED, syscall.ECONNRESET,

@@ -16,14 +16,16 @@ type Options struct {
 	// taken as traffic calls for it, and given back when idle.
 	ReadBuffer, WriteBuffer int
 
-	// SendQueue bounds outstanding work requests. It is at least 8, and 128 by default.
+	// SendQueue bounds outstanding work requests. It is at least 8, and by default
+	// 128 or what a device offers.
 	SendQueue int
 
-	// ReceiveQueue is how many messages the peer may have in flight; 232 by default.
+	// ReceiveQueue is how many messages the peer may have in flight: by default
+	// 232, or fewer on a device that is short of locked memory.
 	ReceiveQueue int
 
 	// Inline is the longest write that is handed to the provider directly. Longer
-	// ones are first copied to registered memory. The default is 64 bytes or more
+	// ones are first copied to registered memory. The default is 60 bytes or more
 	// on a device, and every write elsewhere. Negative means none.
 	Inline int
 
@@ -36,8 +38,9 @@ type Options struct {
 	// at which the provider's two ends overlap their work best.
 	MaxSegment int
 
-	// Spin bounds how long a call polls before it sleeps: 80 µs by default, and
-	// never if negative. A connection stops spinning while it does not pay.
+	// Spin bounds how long a call polls before it sleeps: 80 µs by default, or
+	// longer where polls are slow, and never if negative. A connection stops
+	// spinning while it does not pay.
 	Spin time.Duration
 
 	// Linger bounds how long Close waits for written bytes to leave: 5 seconds

@@ -105,6 +105,7 @@ func TestDataBehindEveryOperation(t *testing.T) {
 		}
 	}
 	checkExchange(t, procedure(4, procCompound), "s0 0 1 6 5 d3000 s1 0 s0", "0 s0 1 6 0 z20 0", 0)
+	checkExchange(t, procedure(4, procCompound), "s0 0 2 27 25 z24 8", "0 s0 2 27 0 d4095 25 0 0 d8", 0)
 	checkExchange(t, procedure(4, procCompound), "s0 0 2 25 z24 8 25 z24 9", "5 s0 2 25 0 0 d8 25 5", 8)
 }
 

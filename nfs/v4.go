@@ -94,7 +94,13 @@ func flavour(w *walker, number uint32) {
 func count(w *walker) { w.results += int64(w.Uint32()) }
 
 func readCount(w *walker) { w.expectData(w.Uint32()) }
-func linkCount(w *walker) { w.expectData(maxPath) }
+
+// linkCount asks for no Write chunk, as Linux's client does not: Linux 6.12's server
+// would put the link's length in it, and leave the link inline.
+func linkCount(w *walker) {
+	w.expectData(0)
+	w.results += maxPath
+}
 
 // readPlusCount leaves room for the headers of the pieces and holes.
 func readPlusCount(w *walker) { n := int64(w.Uint32()); w.results += n + n/256 }

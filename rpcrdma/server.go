@@ -122,13 +122,13 @@ func (c *Conn) callSize(h *header, inline int) (int, bool) {
 	}
 	var at int64
 	for len(reads) > 0 {
-		position, length := int64(reads[0].position), int64(0)
-		_, reads, length = nextChunk(reads)
+		position := int64(reads[0].position)
+		_, rest, length := nextChunk(reads)
 		if position%4 != 0 || position < at || position-at > around {
 			return 0, false
 		}
 		around -= position - at
-		at = position + (length+3)&^3
+		at, reads = position+(length+3)&^3, rest
 	}
 	return int(at + around), at+around <= int64(c.cfg.MaxMessage)
 }

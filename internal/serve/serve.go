@@ -93,7 +93,7 @@ func (l *Loop[C]) accept(ctx context.Context, start func(C)) error {
 		switch {
 		case err == nil:
 		case ctx.Err() != nil:
-			return nil
+			return nil //nolint:nilerr // we closed the listener ourselves
 		case errors.As(err, &errno) && errno.Temporary():
 			Logger(l.Log).Warn("accept failed", "error", err)
 			time.Sleep(acceptPause)

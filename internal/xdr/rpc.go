@@ -46,7 +46,8 @@ type CallHeader struct {
 func ParseCall(call []byte) (h CallHeader, ok bool) {
 	r := NewReader(call)
 	r.Skip(4)
-	ok = r.Uint32() == Call && r.Uint32() == rpcVersion
+	direction, version := r.Uint32(), r.Uint32()
+	ok = direction == Call && version == rpcVersion
 	h.Program, h.Version, h.Procedure = r.Uint32(), r.Uint32(), r.Uint32()
 	h.GSS = r.Uint32() == authGSS
 	if credential := NewReader(r.Opaque()); h.GSS {
@@ -65,7 +66,8 @@ func ParseCall(call []byte) (h CallHeader, ok bool) {
 func Results(reply []byte) (offset int, ok bool) {
 	r := NewReader(reply)
 	r.Skip(4)
-	ok = r.Uint32() == Reply && r.Uint32() == accepted
+	direction, status := r.Uint32(), r.Uint32()
+	ok = direction == Reply && status == accepted
 	r.Skip(4)
 	r.Opaque()
 	ok = ok && r.Uint32() == success

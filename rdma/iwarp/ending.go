@@ -111,7 +111,7 @@ func (e *endpoint) refusal() error {
 	switch {
 	case e.closed:
 		return net.ErrClosed
-	case e.err == io.EOF: //nolint:errorlint // it is stored bare, and this is the data path
+	case e.err == io.EOF:
 		return errPeerLeft
 	case e.err != nil:
 		return e.err
