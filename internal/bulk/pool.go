@@ -58,9 +58,15 @@ func (p *Pool) Size() int {
 	return p.size
 }
 
+// A Registrar is the part of an rdma.Endpoint that a pool needs.
+type Registrar interface {
+	Register(buf []byte, access rdma.Access) (rdma.Region, error)
+	Deregister(r rdma.Region) error
+}
+
 // A User is a connection that borrows from pools.
 type User struct {
-	Endpoint rdma.Endpoint
+	Endpoint Registrar
 	Done     <-chan struct{} // ends its waits
 }
 
