@@ -1,0 +1,134 @@
+package main
+
+import (
+	"context"
+	"log/slog"
+	"net"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/weft/weft/smb"
+	"github.com/weft/weft/smbdirect"
+)
+
+const smbTCPPort = 445
+
+func newSMBCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "smb",
+		Short: "Carry SMB over RDMA for servers and clients that know only TCP",
+		Example: `  # Put RDMA in front of Samba on this host
+  weft smb serve --backend 127.0.0.1 --allow 192.0.2.0/24`,
+	}
+	cmd.AddCommand(newSMBServeCommand(), newSMBConnectCommand())
+	return cmd
+}
+
+type smbFlags struct {
+	daemonFlags
+	listen, peer        string
+	memory, fragment    sizeFlag
+	credits, maxClients int
+	keepAlive           time.Duration
+}
+
+func (f *smbFlags) register(cmd *cobra.Command) {
+	f.daemonFlags.register(cmd)
+	f.memory, f.fragment = smb.DefaultMemory, 8<<10
+	flags := cmd.Flags()
+	flags.Var(&f.memory, "memory", "hold at most `SIZE` of TCP messages and RDMA transfers, over all clients")
+	flags.Var(&f.fragment, "fragment", "offer to carry messages in fragments of up to `SIZE`")
+	flags.IntVar(&f.credits, "credits", 128, "let each peer have `N` fragments in flight")
+	flags.IntVar(&f.maxClients, "max-clients", 1024, "serve at most `N` connections at once")
+	flags.DurationVar(&f.keepAlive, "keepalive", 2*time.Minute, "ask a peer that has been silent for `TIME` for a sign of life")
+}
+
+func (f *smbFlags) options(log *slog.Logger) smb.Options {
+	return smb.Options{
+		Allow: f.allow, MaxClients: f.maxClients, Memory: int(f.memory), Log: log,
+		Transport: smbdirect.Config{Credits: f.credits, FragmentSize: int(f.fragment), KeepAlive: f.keepAlive},
+	}
+}
+
+func newSMBServeCommand() *cobra.Command {
+	var f smbFlags
+	cmd := &cobra.Command{
+		Use:   "serve --backend HOST[:PORT]",
+		Short: "Accept SMB Direct, and forward it to a TCP server",
+		Example: `  weft smb serve --listen :5445 --backend 127.0.0.1:445 --allow 192.0.2.0/24
+
+  # Then, on a client
+  mount -t cifs -o rdma,vers=3.1.1,user=alice //server/share /mnt`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			gateway := &smb.Gateway{Backend: withPort(f.peer, smbTCPPort)}
+			if _, _, err := net.SplitHostPort(gateway.Backend); err != nil {
+				return err
+			}
+			return f.run(cmd, smbMetrics(gateway.Stats), func(ctx context.Context, log *slog.Logger) error {
+				gateway.Options = f.options(log)
+				ln, err := gateway.Listen(ctx, f.provider.network(), f.listen)
+				if err != nil {
+					return err
+				}
+				logListening(log, ln)
+				return gateway.Serve(ctx, ln)
+			})
+		},
+	}
+	f.register(cmd)
+	cmd.Flags().StringVar(&f.listen, "listen", ":5445", "accept RDMA clients at `ADDR`; without a port, at 5445 and on devices also at 445")
+	cmd.Flags().StringVar(&f.peer, "backend", "", "forward to the TCP server at `ADDR`; the port is 445 by default")
+	_ = cmd.MarkFlagRequired("backend")
+	return cmd
+}
+
+func newSMBConnectCommand() *cobra.Command {
+	var f smbFlags
+	cmd := &cobra.Command{
+		Use:   "connect --server HOST[:PORT]",
+		Short: "Accept SMB over TCP, and forward it to an SMB Direct server",
+		Example: `  weft smb connect --listen 127.0.0.1:4450 --server server
+
+  # Then, on the same host
+  smbclient -p 4450 -U alice //127.0.0.1/share`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			connector := &smb.Connector{Server: f.peer, Network: f.provider.network()}
+			return f.run(cmd, smbMetrics(connector.Stats), func(ctx context.Context, log *slog.Logger) error {
+				connector.Options = f.options(log)
+				ln, err := net.Listen("tcp", withPort(f.listen, smbTCPPort))
+				if err != nil {
+					return err
+				}
+				log.Info("listening", "address", ln.Addr().String())
+				return connector.Serve(ctx, ln)
+			})
+		},
+	}
+	f.register(cmd)
+	cmd.Flags().StringVar(&f.listen, "listen", "127.0.0.1:4450", "accept TCP clients at `ADDR`")
+	cmd.Flags().StringVar(&f.peer, "server", "", "forward to the RDMA server at `ADDR`; the port is 5445 on iWARP, otherwise 445 and then 5445")
+	_ = cmd.MarkFlagRequired("server")
+	return cmd
+}
+
+func smbMetrics(stats func() smb.Stats) []metric {
+	counter := func(name, help string, read func(smb.Stats) uint64) metric {
+		return metric{name: "smb_" + name + "_total", help: help, read: func() float64 { return float64(read(stats())) }}
+	}
+	return []metric{
+		{"smb_clients", "Clients connected.", true, func() float64 { return float64(stats().Clients) }},
+		{"smb_pool_bytes", "Memory held for TCP messages and RDMA transfers.", true, func() float64 { return float64(stats().Memory) }},
+		counter("accepted", "Clients let in.", func(s smb.Stats) uint64 { return s.Accepted }),
+		counter("refused", "Clients turned away.", func(s smb.Stats) uint64 { return s.Refused }),
+		counter("failed", "Connections that ended in an error.", func(s smb.Stats) uint64 { return s.Failed }),
+		counter("messages_in", "Messages that came over SMB Direct.", func(s smb.Stats) uint64 { return s.Transport.MessagesIn }),
+		counter("messages_out", "Messages that went over SMB Direct.", func(s smb.Stats) uint64 { return s.Transport.MessagesOut }),
+		counter("direct_read_bytes", "Data of SMB READs that moved by RDMA Write.", func(s smb.Stats) uint64 { return s.DirectReadBytes }),
+		counter("direct_write_bytes", "Data of SMB WRITEs that moved by RDMA Read.", func(s smb.Stats) uint64 { return s.DirectWriteBytes }),
+		counter("invalidations", "Messages that invalidated a token.", func(s smb.Stats) uint64 { return s.Transport.Invalidations }),
+		counter("keepalives", "Signs of life asked for.", func(s smb.Stats) uint64 { return s.Transport.KeepAlives }),
+	}
+}

@@ -1,0 +1,54 @@
+package smb
+
+import (
+	"cmp"
+	"context"
+	"net"
+
+	"github.com/weft/weft/internal/serve"
+	"github.com/weft/weft/smbdirect"
+)
+
+// A Connector accepts SMB over TCP and forwards it to a server over SMB Direct, as a
+// [Gateway] does the other way.
+//
+// READs and WRITEs of more than 64 KiB move by RDMA. Signed and encrypted ones
+// cannot, and so must fit the server's largest message.
+type Connector struct {
+	// Server is the server's address, with or without a port, and Network is "rdma"
+	// unless it names a provider.
+	Server, Network string
+	Options         Options
+
+	accounts accounts
+}
+
+// Serve serves the clients of ln, and closes it. When ctx ends it gives the requests
+// in flight up to 5 seconds to finish, and returns nil.
+func (c *Connector) Serve(ctx context.Context, ln net.Listener) error {
+	if err := c.Options.validate(); err != nil {
+		ln.Close()
+		return err
+	}
+	c.accounts.open(&c.Options)
+	loop := newLoop[net.Conn](&c.Options, &c.accounts)
+	loop.Listener, loop.Accept, loop.Handle = ln, ln.Accept, c.handle
+	return loop.Run(ctx)
+}
+
+func (c *Connector) handle(drain, abort context.Context, client net.Conn) error {
+	dialer := smbdirect.Dialer{Config: c.Options.Transport, Providers: c.Options.Providers}
+	server, err := dialer.DialConn(drain, cmp.Or(c.Network, "rdma"), c.Server)
+	if err != nil {
+		return err
+	}
+	defer c.accounts.track(server)()
+	serve.Logger(c.Options.Log).Info("server reached", "client", client.RemoteAddr().String(), "provider", server.Choice().String())
+	o := &offload{pending: make(map[uint64]loan)}
+	o.init(server, newTCPConn(client), &c.accounts)
+	defer o.recallAll()
+	return o.run(drain, abort, lane{o.fetchRequest, o.deliverRequest}, lane{o.fetchRDMA, o.deliverResponse})
+}
+
+// Stats returns the counters. It may be called at any time.
+func (c *Connector) Stats() Stats { return c.accounts.stats() }

@@ -1,0 +1,62 @@
+package smb
+
+import (
+	"context"
+	"fmt"
+	"net"
+
+	"github.com/weft/weft/internal/accept"
+	"github.com/weft/weft/internal/addrs"
+	"github.com/weft/weft/smbdirect"
+)
+
+// A Gateway accepts SMB Direct and forwards it to a server over TCP, with one
+// connection for each client. When either side's ends, so does the other's, and
+// the client reconnects as it would to the server itself.
+//
+// It carries out the RDMA transfers of READs and WRITEs that name descriptors. If
+// such a request is signed it cannot be rewritten, and ends its connection.
+type Gateway struct {
+	// Backend is the server's TCP address.
+	Backend string
+	Options Options
+
+	accounts accounts
+}
+
+// Listen listens at address, for Serve. It is as in [smbdirect.ListenConfig.Listen].
+func (g *Gateway) Listen(ctx context.Context, network, address string) (*smbdirect.Listener, error) {
+	if err := g.Options.validate(); err != nil {
+		return nil, accept.ListenError(network, address, err)
+	}
+	config := smbdirect.ListenConfig{
+		Config: g.Options.Transport, Providers: g.Options.Providers,
+		Admit:   func(peer net.Addr) error { return addrs.Admit(g.Options.Allow, peer) },
+		Refused: newLoop[*smbdirect.Conn](&g.Options, &g.accounts).Refuse,
+	}
+	return config.Listen(ctx, network, address)
+}
+
+// Serve serves the clients of ln, which came from Listen, and closes it. When ctx
+// ends it gives the requests in flight up to 5 seconds to finish, and returns nil.
+func (g *Gateway) Serve(ctx context.Context, ln *smbdirect.Listener) error {
+	g.accounts.open(&g.Options)
+	loop := newLoop[*smbdirect.Conn](&g.Options, &g.accounts)
+	loop.Listener, loop.Handle = ln, g.handle
+	loop.Accept = func() (*smbdirect.Conn, error) { return ln.AcceptConn(context.Background()) }
+	return loop.Run(ctx)
+}
+
+func (g *Gateway) handle(drain, abort context.Context, client *smbdirect.Conn) error {
+	defer g.accounts.track(client)()
+	backend, err := (&net.Dialer{Timeout: dialTimeout}).DialContext(drain, "tcp", g.Backend)
+	if err != nil {
+		return fmt.Errorf("reaching the backend: %w", err)
+	}
+	s := &session{pending: make(map[uint64]*transfer)}
+	s.init(client, newTCPConn(backend), &g.accounts)
+	return s.run(drain, abort, lane{s.fetchRequest, s.deliverRequest}, lane{s.fetchResponse, s.deliverResponse})
+}
+
+// Stats returns the counters. It may be called at any time.
+func (g *Gateway) Stats() Stats { return g.accounts.stats() }

@@ -1,0 +1,172 @@
+package smb
+
+import (
+	"context"
+	"errors"
+	"io"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/weft/weft/internal/bulk"
+	"github.com/weft/weft/internal/serve"
+	"github.com/weft/weft/smbdirect"
+)
+
+// quietTime is how long a server must have been silent for a drain to be over.
+// Requests cannot be counted off, since some are encrypted and some wait for ever.
+const quietTime = 200 * time.Millisecond
+
+// A parcel is a message on its way, and the memory that it is in.
+type parcel struct {
+	data    []byte
+	buffer  *bulk.Buffer
+	message *smbdirect.Message
+}
+
+func (p parcel) release() {
+	if p.buffer != nil {
+		p.buffer.Release()
+	}
+	if p.message != nil {
+		p.message.Release()
+	}
+}
+
+// A lane is one direction. It fetches a message while it delivers the one before,
+// and keeps their order, so that a CANCEL never overtakes its request.
+type lane struct {
+	fetch   func(context.Context) (parcel, error)
+	deliver func(context.Context, parcel) error // takes the parcel over
+}
+
+// A relay is what the two kinds of connection have in common.
+type relay struct {
+	rdma     *smbdirect.Conn
+	tcp      *tcpConn
+	user     bulk.User
+	accounts *accounts
+
+	transfers atomic.Int64  // RDMA requests that are not yet answered
+	activity  atomic.Uint64 // rises by one as a delivery begins
+	busy      atomic.Int32  // deliveries under way
+	draining  atomic.Bool
+}
+
+func (r *relay) init(direct *smbdirect.Conn, tcp *tcpConn, a *accounts) {
+	r.rdma, r.tcp, r.accounts = direct, tcp, a
+	r.user = bulk.User{Endpoint: direct, Done: direct.Done()}
+}
+
+func (r *relay) fetchRDMA(ctx context.Context) (parcel, error) {
+	m, err := r.rdma.ReadMessage(ctx)
+	if err != nil {
+		return parcel{}, err
+	}
+	return parcel{data: m.Bytes(), message: m}, nil
+}
+
+// fetchTCP reads the message of size bytes that is next.
+func (r *relay) fetchTCP(ctx context.Context, pool *bulk.Pool, size int, register bool) (parcel, error) {
+	b, err := pool.Get(ctx, &r.user, size, register)
+	if err != nil {
+		return parcel{}, err
+	}
+	if err := r.tcp.fill(b.Data[:size]); err != nil {
+		b.Release()
+		return parcel{}, err
+	}
+	return parcel{data: b.Data[:size], buffer: b}, nil
+}
+
+var errServerLeft = errors.New("the server closed the connection")
+
+// run relays until either side ends, and closes both.
+func (r *relay) run(drain, abort context.Context, requests, responses lane) error {
+	ctx, end := context.WithCancelCause(abort)
+	defer end(nil)
+	defer context.AfterFunc(drain, func() { r.draining.Store(true) })()
+	var running sync.WaitGroup
+	clientDone := make(chan struct{})
+	r.start(ctx, &running, requests, &r.draining, func(err error) {
+		if err != io.EOF {
+			end(err)
+		}
+		close(clientDone)
+	})
+	r.start(ctx, &running, responses, new(atomic.Bool), func(err error) {
+		if err == io.EOF {
+			err = errServerLeft
+		}
+		end(err)
+	})
+	select {
+	case <-ctx.Done():
+	case <-clientDone:
+	case <-drain.Done():
+	}
+	err := context.Cause(ctx)
+	if err == nil {
+		r.awaitQuiet(ctx)
+	}
+	end(nil)
+	r.tcp.Close()
+	r.rdma.Close()
+	running.Wait()
+	return err
+}
+
+// start runs a lane, and calls done once all that was fetched has been delivered or a
+// delivery has failed. When discard is set, new messages are dropped unanswered.
+func (r *relay) start(ctx context.Context, running *sync.WaitGroup, l lane, discard *atomic.Bool, done func(error)) {
+	var fetchErr error
+	parcels := make(chan parcel)
+	running.Go(func() {
+		defer close(parcels)
+		for {
+			var p parcel
+			if p, fetchErr = l.fetch(ctx); fetchErr != nil {
+				return
+			}
+			parcels <- p
+		}
+	})
+	running.Go(func() {
+		var err error
+		for p := range parcels {
+			if err != nil || discard.Load() {
+				p.release()
+				continue
+			}
+			r.activity.Add(1)
+			r.busy.Add(1)
+			if err = l.deliver(ctx, p); err != nil {
+				done(err)
+			}
+			r.busy.Add(-1)
+		}
+		if err == nil {
+			done(fetchErr)
+		}
+	})
+}
+
+// awaitQuiet gives the requests in flight time to be answered.
+func (r *relay) awaitQuiet(ctx context.Context) {
+	limit := time.After(serve.DrainTime)
+	for {
+		before := r.activity.Load()
+		select {
+		case <-time.After(quietTime):
+			if r.activity.Load() == before && r.busy.Load() == 0 && r.transfers.Load() == 0 {
+				return
+			}
+		case <-limit:
+			return
+		case <-r.user.Done:
+			return
+		case <-ctx.Done():
+			return
+		}
+	}
+}

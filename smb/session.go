@@ -1,0 +1,227 @@
+package smb
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"syscall"
+)
+
+// A session is one client of a Gateway.
+type session struct {
+	relay
+	requests, responses []packet    // of the message in hand
+	writes              []*transfer // one for each of requests; nil unless a direct WRITE
+
+	mu          sync.Mutex
+	pending     map[uint64]*transfer // by message ID
+	descriptors int                  // in pending
+	spare       []*transfer
+}
+
+// fetchRequest returns the client's next message as an ordinary one. Credit charges
+// stay as they are, since they count the data wherever it travels.
+func (s *session) fetchRequest(ctx context.Context) (parcel, error) {
+	in, err := s.fetchRDMA(ctx)
+	if err != nil {
+		return in, err
+	}
+	size, err := s.noteTransfers(in.data)
+	if err == nil && size == 0 {
+		return in, nil
+	}
+	defer in.release()
+	if err != nil {
+		return parcel{}, err
+	}
+	return s.pullWrites(ctx, size)
+}
+
+// noteTransfers records the direct requests of message, and clears their channels.
+// If some are WRITEs, it returns the size of the message with their data.
+func (s *session) noteTransfers(message []byte) (size int, err error) {
+	if s.requests, err = split(s.requests[:0], message); err != nil {
+		return 0, err
+	}
+	s.writes = s.writes[:0]
+	grows := false
+	for _, p := range s.requests {
+		var write *transfer
+		room := len(p)
+		if p.direct() {
+			t, err := s.note(p)
+			if err != nil {
+				return 0, err
+			}
+			if clear(p.channel()); p.command() == commandWrite {
+				write, room, grows = t, p.padded(writeSize(t)), true
+			}
+		}
+		if s.writes, size = append(s.writes, write), size+room; grows && size > maxMessage {
+			return 0, fmt.Errorf("a message whose WRITEs come to more than %d bytes", maxMessage)
+		}
+	}
+	if !grows {
+		return 0, nil
+	}
+	return size, nil
+}
+
+// writeSize counts the one byte that a request has even without data.
+func writeSize(t *transfer) int { return requestSize + max(t.length, 1) }
+
+func (s *session) note(p packet) (*transfer, error) {
+	if p.signed() {
+		return nil, fmt.Errorf("refused %v: it is signed and names RDMA descriptors, and rewriting it for the backend "+
+			"would break its signature; use encryption, or turn signing off", p)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if len(s.spare) == 0 {
+		s.spare = append(s.spare, new(transfer))
+	}
+	t := s.spare[len(s.spare)-1]
+	if err := t.parse(p, min(s.rdma.Limits().Transfer, maxMessage-requestSize)); err != nil {
+		return nil, err
+	}
+	if s.pending[p.id()] != nil {
+		return nil, fmt.Errorf("%v has the ID of a request in flight", p)
+	}
+	if s.descriptors += len(t.descriptors); s.descriptors > maxDescriptors {
+		return nil, fmt.Errorf("more than %d descriptors are in flight", maxDescriptors)
+	}
+	s.spare, s.pending[p.id()] = s.spare[:len(s.spare)-1], t
+	s.transfers.Add(1)
+	return t, nil
+}
+
+// pullWrites puts the message together again, with data read from the client's memory.
+func (s *session) pullWrites(ctx context.Context, size int) (parcel, error) {
+	b, err := s.accounts.requests.Get(ctx, &s.user, size, true)
+	if err != nil {
+		return parcel{}, err
+	}
+	rest := b.Data[:size]
+	for i, p := range s.requests {
+		t := s.writes[i]
+		if t == nil {
+			rest = rest[copy(rest, p):]
+			continue
+		}
+		room := p.resize(writeSize(t))
+		le.PutUint16(p[atWriteDataOffset:], requestSize)
+		le.PutUint32(p[atLength:], uint32(t.length))
+		copy(rest, p[:requestSize])
+		clear(rest[requestSize+t.length : room])
+		if err := s.rdma.ReadRemote(b.Slice(rest[requestSize:][:t.length]), t.descriptors); err != nil {
+			b.Release()
+			return parcel{}, fmt.Errorf("fetching the data of %v: %w", p, err)
+		}
+		s.accounts.directWrite.Add(uint64(t.length))
+		rest = rest[room:]
+	}
+	return parcel{data: b.Data[:size], buffer: b}, nil
+}
+
+func (s *session) deliverRequest(_ context.Context, p parcel) error {
+	defer p.release()
+	return s.tcp.write(p.data)
+}
+
+func (s *session) fetchResponse(ctx context.Context) (parcel, error) {
+	size, err := s.tcp.next()
+	if err != nil {
+		return parcel{}, err
+	}
+	return s.fetchTCP(ctx, s.accounts.responses, size, s.transfers.Load() > 0)
+}
+
+// deliverResponse writes the data of direct READs to the client's memory, and sends
+// what is left of the message.
+func (s *session) deliverResponse(ctx context.Context, in parcel) (err error) {
+	defer in.release()
+	if s.responses, err = split(s.responses[:0], in.data); err != nil {
+		return fmt.Errorf("from the backend: %w", err)
+	}
+	var (
+		token       uint32 // a Send invalidates only one; the client sees to the others
+		invalidates bool
+		size        int
+	)
+	for _, p := range s.responses {
+		if t := s.answered(p); t != nil {
+			if p.hasReadData() {
+				if p, err = s.pushRead(p, t, in); err != nil {
+					return err
+				}
+			}
+			if t.invalidate && !invalidates {
+				token, invalidates = t.descriptors[0].Token, true
+			}
+			s.recycle(t)
+		}
+		if &in.data[size] != &p[0] {
+			copy(in.data[size:], p)
+		}
+		size += len(p)
+	}
+	if size > 0 {
+		in.data = in.data[:size]
+	}
+	if invalidates {
+		err = s.rdma.WriteInvalidate(ctx, in.data, token)
+	} else {
+		err = s.rdma.Write(ctx, in.data)
+	}
+	if errors.Is(err, syscall.EMSGSIZE) {
+		err = fmt.Errorf("the client asked for a response that it cannot receive (on Linux, mount with rsize=65536): %w", err)
+	}
+	return err
+}
+
+// answered returns the transfer, if any, that p is the final response to. An error,
+// such as that of a cancelled request, is final too.
+func (s *session) answered(p packet) *transfer {
+	if p.command() != commandRead && p.command() != commandWrite || p.interim() {
+		return nil
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	t := s.pending[p.id()]
+	if t != nil {
+		delete(s.pending, p.id())
+		s.descriptors -= len(t.descriptors)
+		s.transfers.Add(-1)
+	}
+	return t
+}
+
+func (s *session) recycle(t *transfer) {
+	const keptTransfers, keptDescriptors = 256, 16
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if len(s.spare) < keptTransfers && cap(t.descriptors) <= keptDescriptors {
+		s.spare = append(s.spare, t)
+	}
+}
+
+// pushRead returns the response p without its data.
+func (s *session) pushRead(p packet, t *transfer, in parcel) (packet, error) {
+	data, err := p.part(readResponseSize, int(p[atReadDataOffset]), le.Uint32(p[atLength:]))
+	switch {
+	case err != nil:
+		return nil, fmt.Errorf("from the backend: %w", err)
+	case p.signed():
+		return nil, fmt.Errorf("the backend signed its response to the unsigned %v, which rewriting would break; have the client sign too", p)
+	case len(data) > t.length:
+		return nil, fmt.Errorf("the backend answered %v with %d bytes, where %d were asked for", p, len(data), t.length)
+	}
+	if err := s.rdma.WriteRemote(in.buffer.Slice(data), t.descriptors); err != nil {
+		return nil, fmt.Errorf("placing the data of %v: %w", p, err)
+	}
+	s.accounts.directRead.Add(uint64(len(data)))
+	le.PutUint32(p[atLength:], 0)
+	le.PutUint32(p[atReadDataRemaining:], uint32(len(data)))
+	return p[:p.resize(readResponseSize)], nil
+}

@@ -1,0 +1,168 @@
+package smbdirect
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+
+	"github.com/weft/weft/internal/addrs"
+	"github.com/weft/weft/internal/framed"
+	"github.com/weft/weft/internal/link"
+	"github.com/weft/weft/internal/ring"
+	"github.com/weft/weft/rdma"
+	"github.com/weft/weft/rdma/auto"
+)
+
+// A Conn is one end of an SMB Direct connection. Its methods may be called
+// concurrently. Errors are *net.OpError values, but for io.EOF.
+type Conn struct {
+	link          *link.Link
+	cfg           Config
+	caps          rdma.Caps
+	choice        auto.Choice
+	local, remote net.Addr
+	mayRead       bool   // the peer serves RDMA Reads
+	limits        Limits // fixed once negotiated
+
+	// The link's lock guards the rest.
+	greeting   *Message // the peer's part of the negotiation
+	negotiated bool
+	closed     bool
+	credits    credits
+	timers     timers
+	stats      Stats
+
+	partial *Message // being reassembled
+	filled  int
+	unread  ring.Queue[*Message]
+	backlog int // the memory that unread takes
+
+	out    outgoing
+	header [dataOffset]byte
+
+	readable, writable, written func() bool // for Wait, made once
+}
+
+// open prepares an endpoint that is not yet connected.
+func open(ep rdma.Endpoint, cfg Config) (*Conn, error) {
+	cfg.Credits = max(min(cfg.Credits, ep.Caps().ReceiveQueue-1), minCredits)
+	l, err := link.Open(ep, cfg.link())
+	if err != nil {
+		return nil, err
+	}
+	c := &Conn{link: l, cfg: cfg, caps: ep.Caps()}
+	c.readable = func() bool { return c.unread.Len() > 0 || c.closed }
+	c.writable = func() bool { return c.closed || !c.out.owned && len(c.out.rest) == 0 && c.canSend() }
+	c.written = func() bool { return c.closed || len(c.out.rest) == 0 }
+	return c, nil
+}
+
+// start is for when the endpoint is connected.
+func (c *Conn) start(peer rdma.Params) {
+	ep := c.link.Endpoint()
+	c.local, c.remote = addrs.Net(ep.LocalAddr()), addrs.Net(ep.RemoteAddr())
+	c.mayRead = peer.ReadsIn > 0 && c.caps.ReadDepth > 0
+	c.link.Start((*events)(c))
+}
+
+// events keeps the methods of link.Handler out of Conn's.
+type events Conn
+
+func (e *events) Receive(message []byte, invalidated uint32) error {
+	c := (*Conn)(e)
+	c.link.Release() // whatever is kept is copied before the next Send reposts it
+	if c.negotiated {
+		return c.receive(message, invalidated)
+	}
+	return c.greet(message)
+}
+
+func (e *events) Settle() { (*Conn)(e).flush() }
+
+func (e *events) Ended() {
+	if e.timers.tick != nil {
+		e.timers.tick.Stop()
+	}
+}
+
+func (c *Conn) wrap(op string, err error) error {
+	if err == nil || err == io.EOF {
+		return err
+	}
+	return &net.OpError{Op: op, Net: "rdma", Source: c.local, Addr: c.remote, Err: err}
+}
+
+// Close frees blocked callers and ends the connection. It waits for at most
+// 5 seconds for what was written to leave.
+func (c *Conn) Close() error {
+	c.link.Lock()
+	defer c.link.Unlock()
+	if c.closed {
+		return c.wrap("close", net.ErrClosed)
+	}
+	c.closed = true
+	c.link.Notify()
+	ctx, cancel := context.WithTimeout(context.Background(), linger)
+	defer cancel()
+	err := c.link.Wait(ctx, func() bool { return c.out.kept == nil })
+	if errors.Is(err, context.DeadlineExceeded) {
+		c.link.Abort(net.ErrClosed)
+		err = fmt.Errorf("the peer did not take the last message within %v: %w", linger, os.ErrDeadlineExceeded)
+	} else {
+		err = c.link.Close(linger)
+	}
+	for c.unread.Len() > 0 {
+		c.unread.Pop().Release()
+	}
+	return c.wrap("close", err)
+}
+
+// Done is closed when the connection has ended, for whatever reason. ReadMessage
+// may still have messages, and then tells the reason.
+func (c *Conn) Done() <-chan struct{} { return c.link.Done() }
+
+// Limits returns what was negotiated.
+func (c *Conn) Limits() Limits { return c.limits }
+
+// LocalAddr returns a *net.TCPAddr, unless the connection came by a socket path or a GID.
+func (c *Conn) LocalAddr() net.Addr { return c.local }
+
+// RemoteAddr is like LocalAddr.
+func (c *Conn) RemoteAddr() net.Addr { return c.remote }
+
+// Provider returns the name of the provider that carries the connection.
+func (c *Conn) Provider() string { return c.choice.Provider }
+
+// Choice also tells why each faster provider was passed over, on the side that dialled.
+func (c *Conn) Choice() auto.Choice { return c.choice }
+
+// Stream returns c as the TCP connection that would carry its messages, each behind
+// a four-byte length. It takes c over: use only one of the two. A message above
+// Limits.SendMessage fails with EMSGSIZE.
+func (c *Conn) Stream() net.Conn {
+	return framed.New(c, framed.Framing{Max: c.limits.SendMessage})
+}
+
+// Stats counts what a connection has done so far.
+type Stats struct {
+	MessagesIn, MessagesOut uint64
+
+	// ReadBytes and WriteBytes count what this side moved by RDMA Read and Write.
+	ReadBytes, WriteBytes uint64
+
+	// Invalidations counts the messages, of both directions, that invalidated a token.
+	Invalidations uint64
+
+	// KeepAlives counts the signs of life that this side asked for.
+	KeepAlives uint64
+}
+
+// Stats returns the counters. It works after Close too.
+func (c *Conn) Stats() Stats {
+	c.link.Lock()
+	defer c.link.Unlock()
+	return c.stats
+}

@@ -1,0 +1,58 @@
+package smbdirect
+
+import (
+	"math"
+
+	"github.com/weft/weft/internal/check"
+)
+
+// readAhead is the backlog at which the peer is no longer offered credit.
+const readAhead = 1 << 20
+
+// credits is the flow control. Every Send costs one, even a Send that only grants
+// them, so two rules keep a connection alive: the last credit carries a grant, and
+// one receive is kept back so that there is always a grant to carry.
+type credits struct {
+	ours, theirs int
+	target       int // what theirs is topped up to
+}
+
+func (k *credits) ask(requested uint16, limit int) {
+	k.target = min(max(int(requested), minCredits), limit)
+}
+
+func (k *credits) receive(f *fragment, limit int) error {
+	if k.theirs == 0 {
+		return check.Violation("the peer sent a fragment without credit")
+	}
+	k.theirs--
+	if k.ours += int(f.granted); k.ours > math.MaxUint16 {
+		return check.Violation("the peer has granted %d credits, above the limit of %d", k.ours, math.MaxUint16)
+	}
+	k.ask(f.requested, limit)
+	return nil
+}
+
+// low reports whether a grant is worth a message of its own. One such message never
+// makes the peer's answer true in turn.
+func (k *credits) low() bool { return k.theirs <= (k.target-1)/2 }
+
+// grant returns what the next fragment grants. A reader that has fallen behind
+// grants only what lets it go on writing and asking for signs of life, and when
+// far behind nothing.
+func (c *Conn) grant() int {
+	k, n := &c.credits, 0
+	if c.backlog < readAhead {
+		n = max(k.target-k.theirs, 0)
+	}
+	if n == 0 && (k.ours == 1 || k.theirs == 0 && c.timers.probeDue) && !c.full() {
+		return 1
+	}
+	return n
+}
+
+func (c *Conn) full() bool { return c.backlog >= readAhead+c.cfg.MaxMessage }
+
+func (c *Conn) canSend() bool {
+	return (c.credits.ours > 1 || c.credits.ours == 1 && !c.full()) && c.link.CanSend()
+}

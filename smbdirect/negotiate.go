@@ -1,0 +1,106 @@
+package smbdirect
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"time"
+
+	"github.com/weft/weft/internal/check"
+	"github.com/weft/weft/internal/link"
+)
+
+func (c *Conn) greet(message []byte) error {
+	if c.greeting != nil {
+		return check.Violation("the peer sent a message before it was granted credit")
+	}
+	c.greeting = newMessage(len(message))
+	copy(c.greeting.data, message)
+	return nil
+}
+
+// negotiate runs one role's part, and ends the connection if that fails.
+func (c *Conn) negotiate(ctx context.Context, limit time.Duration, role func(context.Context) error) error {
+	bounded, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	c.link.Lock()
+	defer c.link.Unlock()
+	err := role(bounded)
+	switch {
+	case err == nil:
+		c.greeting.Release()
+		c.greeting, c.negotiated = nil, true
+		c.startTimers()
+		c.flush() // the dialler's first grant
+		return nil
+	case err == io.EOF:
+		err = check.Lost(errors.New("the peer left without negotiating SMB Direct"))
+	case errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil:
+		err = fmt.Errorf("the peer did not negotiate SMB Direct within %v: %w", limit, os.ErrDeadlineExceeded)
+	}
+	c.link.Abort(err)
+	return err
+}
+
+func (c *Conn) greeted() bool { return c.greeting != nil }
+
+func (c *Conn) sendGreeting(b []byte) error {
+	return c.link.TrySend(&link.Message{Parts: [3][]byte{b}})
+}
+
+func (c *Conn) offer(send, receive int) offer {
+	return offer{
+		minVersion: version, maxVersion: version, requested: uint16(c.cfg.Credits),
+		preferredSend: uint32(send), maxReceive: uint32(receive), maxFragmented: uint32(c.cfg.MaxMessage),
+	}
+}
+
+func (c *Conn) agree(theirs offer, maxTransfer uint32) {
+	atMost := func(ours int, theirs uint32) int { return int(min(uint32(ours), theirs)) }
+	c.limits = Limits{
+		SendMessage: atMost(maxMaxMessage, theirs.maxFragmented), ReceiveMessage: c.cfg.MaxMessage,
+		SendFragment:    atMost(c.cfg.FragmentSize, theirs.maxReceive),
+		ReceiveFragment: max(atMost(c.cfg.FragmentSize, theirs.preferredSend), minReceiveSize),
+		Transfer:        atMost(c.cfg.MaxTransfer, maxTransfer), Invalidate: c.caps.Invalidate,
+	}
+	c.credits.ask(theirs.requested, c.cfg.Credits)
+}
+
+// request is the dialler's role. It speaks first, as iWARP demands.
+func (c *Conn) request(ctx context.Context) error {
+	if err := c.sendGreeting(c.offer(c.cfg.FragmentSize, c.cfg.FragmentSize).encodeRequest()); err != nil {
+		return err
+	}
+	if err := c.link.Wait(ctx, c.greeted); err != nil {
+		return err
+	}
+	r, err := parseResponse(c.greeting.data, c.cfg.FragmentSize)
+	if err != nil {
+		return err
+	}
+	c.agree(r.offer, r.maxTransfer)
+	c.credits.ours = int(r.granted)
+	return nil
+}
+
+// respond is the listener's role.
+func (c *Conn) respond(ctx context.Context) error {
+	if err := c.link.Wait(ctx, c.greeted); err != nil {
+		return err
+	}
+	theirs, status, err := parseRequest(c.greeting.data)
+	if err != nil {
+		if c.sendGreeting(response{offer: offer{minVersion: version, maxVersion: version}, status: status}.encode()) == nil {
+			_ = c.link.Close(time.Second) // the refusal is a courtesy
+		}
+		return err
+	}
+	c.agree(theirs, maxMaxTransfer)
+	c.credits.theirs = c.credits.target
+	return c.sendGreeting(response{
+		offer:      c.offer(c.limits.SendFragment, c.limits.ReceiveFragment),
+		negotiated: version, granted: uint16(c.credits.theirs), maxTransfer: uint32(c.limits.Transfer),
+	}.encode())
+}

@@ -1,0 +1,82 @@
+package smbdirect
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net"
+
+	"github.com/weft/weft/internal/check"
+)
+
+func (c *Conn) receive(b []byte, invalidated uint32) error {
+	if len(b) > c.limits.ReceiveFragment {
+		return check.Violation("a fragment of %d bytes, above the negotiated %d", len(b), c.limits.ReceiveFragment)
+	}
+	f, err := parseFragment(b)
+	if err == nil {
+		err = c.credits.receive(&f, c.cfg.Credits)
+	}
+	if err != nil {
+		return err
+	}
+	c.timers.heard = true
+	if f.flags&flagResponseRequested != 0 {
+		c.timers.answerDue = true
+	}
+	if len(f.data) == 0 { // some peers put these among the fragments of a message
+		return nil
+	}
+	return c.reassemble(&f, invalidated)
+}
+
+func (c *Conn) reassemble(f *fragment, invalidated uint32) error {
+	m, left := c.partial, int64(len(f.data))+int64(f.remaining)
+	switch {
+	case m == nil && left > int64(c.limits.ReceiveMessage):
+		return check.Violation("a message of %d bytes, above the negotiated %d", left, c.limits.ReceiveMessage)
+	case m == nil:
+		m = newMessage(int(left))
+		c.partial, c.filled = m, 0
+	case left != int64(len(m.data)-c.filled):
+		return check.Violation("a fragment says that %d bytes of its message are left, but %d are", left, len(m.data)-c.filled)
+	}
+	if invalidated != 0 {
+		m.invalidated = invalidated
+		c.stats.Invalidations++
+	}
+	if c.filled += copy(m.data[c.filled:], f.data); f.remaining > 0 {
+		return nil
+	}
+	c.partial = nil
+	c.stats.MessagesIn++
+	if c.closed {
+		m.Release()
+		return nil
+	}
+	c.unread.Push(m)
+	c.backlog += cap(m.data)
+	return nil
+}
+
+// ReadMessage returns the next message, which the caller should release.
+func (c *Conn) ReadMessage(ctx context.Context) (*Message, error) {
+	c.link.Lock()
+	defer c.link.Unlock()
+	err := c.link.Wait(ctx, c.readable)
+	switch {
+	case c.closed:
+		err = net.ErrClosed
+	case err == io.EOF && c.partial != nil:
+		err = check.Lost(fmt.Errorf("the peer left in the middle of a message: %w", io.ErrUnexpectedEOF))
+	}
+	if err != nil {
+		return nil, c.wrap("read", err)
+	}
+	m, behind := c.unread.Pop(), c.backlog >= readAhead
+	if c.backlog -= cap(m.data); behind {
+		c.flush()
+		c.link.Notify()
+	}
+	return m, nil
+}

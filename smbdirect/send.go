@@ -1,0 +1,124 @@
+package smbdirect
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"net"
+	"syscall"
+
+	"github.com/weft/weft/internal/link"
+)
+
+// probeCredits is what a keepalive asks for. Linux's client answers one only if it
+// thinks that we are short of credit, and drops the connection if it has not.
+const probeCredits = 2 * maxCredits
+
+// outgoing is the message being sent. Whoever learns of new credit sends more of it.
+type outgoing struct {
+	rest        []byte
+	kept        *Message // holds rest, if its writer could not stay
+	owned       bool     // its writer has not yet returned
+	waiting     int      // writers that have not begun
+	token       uint32
+	invalidates bool
+}
+
+// Write sends a message, which must not be empty, and keeps nothing of it. It waits
+// for credit. If ctx ends before the first fragment has left, nothing was sent. If
+// it ends later, the rest is copied to follow in the background, and Write succeeds.
+func (c *Conn) Write(ctx context.Context, message []byte) error {
+	return c.wrap("write", c.write(ctx, message, 0, false))
+}
+
+// WriteInvalidate is Write that also ends this side's access to the peer's memory
+// through token, on a path that can. The peer must have asked for that.
+func (c *Conn) WriteInvalidate(ctx context.Context, message []byte, token uint32) error {
+	return c.wrap("write", c.write(ctx, message, token, c.caps.SendInvalidate))
+}
+
+func (c *Conn) write(ctx context.Context, message []byte, token uint32, invalidates bool) error {
+	if len(message) == 0 || len(message) > c.limits.SendMessage {
+		return fmt.Errorf("a message of %d bytes, where the peer takes from 1 to %d: %w", len(message), c.limits.SendMessage, syscall.EMSGSIZE)
+	}
+	c.link.Lock()
+	defer c.link.Unlock()
+	out := &c.out
+	out.waiting++
+	err := c.link.Wait(ctx, c.writable)
+	out.waiting--
+	if err := cmp.Or(c.sendErr(), err); err != nil {
+		return err
+	}
+	out.rest, out.owned, out.token, out.invalidates = message, true, token, invalidates
+	c.flush()
+	_ = c.link.Wait(ctx, c.written) // what counts is how far the message got
+	switch out.owned = false; {
+	case len(out.rest) == 0:
+	case c.sendErr() != nil:
+		out.rest = nil
+		return c.sendErr()
+	default:
+		out.kept = newMessage(len(out.rest))
+		copy(out.kept.data, out.rest)
+		out.rest = out.kept.data
+	}
+	if out.waiting > 0 {
+		c.link.Notify()
+	}
+	return nil
+}
+
+func (c *Conn) sendErr() error {
+	if c.closed {
+		return net.ErrClosed
+	}
+	return c.link.SendErr()
+}
+
+// flush sends what credit allows: more of the message, or else what the peer is owed.
+// So an empty fragment never lands within a message.
+func (c *Conn) flush() {
+	out := &c.out
+	if !c.negotiated || c.closed && out.kept == nil {
+		return
+	}
+	if len(out.rest) == 0 {
+		owed := c.timers.answerDue || c.timers.probeDue || c.credits.low() && c.backlog < readAhead
+		if owed && c.canSend() {
+			c.send(nil, 0)
+		}
+		return
+	}
+	for len(out.rest) > 0 {
+		n := min(len(out.rest), c.limits.SendFragment-dataOffset)
+		if !c.canSend() || !c.send(out.rest[:n], len(out.rest)-n) {
+			return
+		}
+		out.rest = out.rest[n:]
+	}
+	if out.kept != nil {
+		out.kept.Release()
+	}
+	out.rest, out.kept = nil, nil
+	c.stats.MessagesOut++
+	c.link.Notify()
+}
+
+// send reports whether the fragment was posted. If not, the link is about to end.
+func (c *Conn) send(data []byte, remaining int) bool {
+	f := fragment{requested: uint16(c.cfg.Credits), granted: uint16(c.grant()), remaining: uint32(remaining), data: data}
+	if c.timers.probeDue {
+		f.flags, f.requested = flagResponseRequested, probeCredits
+		c.stats.KeepAlives++
+	}
+	m := link.Message{Parts: [3][]byte{f.header(&c.header), data}}
+	if len(data) > 0 && remaining == 0 && c.out.invalidates {
+		m.Invalidate, m.Invalidates = c.out.token, true
+		c.stats.Invalidations++
+	}
+	c.credits.ours--
+	c.credits.theirs += int(f.granted)
+	c.timers.probeDue, c.timers.answerDue, c.timers.spoke = false, false, true
+	return c.link.TrySend(&m) == nil
+}

@@ -1,0 +1,60 @@
+package smbdirect
+
+import (
+	"fmt"
+	"os"
+	"time"
+
+	"github.com/weft/weft/internal/check"
+)
+
+// timers is the idle, keepalive and credit timers. The data path only sets flags,
+// which a slow tick looks at. Time is counted in ticks, so that a process which was
+// stopped does not blame its peer.
+type timers struct {
+	tick   *time.Timer
+	period time.Duration
+
+	heard, spoke        bool // since the last tick
+	silent, starved     time.Duration
+	probed              bool // in this silence
+	probeDue, answerDue bool // with the next fragment
+}
+
+func (c *Conn) startTimers() {
+	c.timers.period = max(min(c.cfg.KeepAlive, c.cfg.Timeout)/4, time.Millisecond)
+	c.timers.tick = time.AfterFunc(c.timers.period, c.tick)
+}
+
+func (c *Conn) tick() {
+	c.link.Lock()
+	defer c.link.Unlock()
+	if c.link.Poll(); c.link.Err() != nil {
+		return
+	}
+	t := &c.timers
+	t.silent, t.starved = t.silent+t.period, t.starved+t.period
+	if t.heard || c.full() { // when full, it is we who keep the peer from speaking
+		t.silent, t.probed = 0, false
+	}
+	if t.spoke || c.credits.ours > 0 || c.out.waiting+len(c.out.rest) == 0 {
+		t.starved = 0
+	}
+	t.heard, t.spoke = false, false
+	switch {
+	case t.starved > c.cfg.Timeout:
+		c.expire("granted no credit")
+	case t.probed && t.silent > c.cfg.Timeout:
+		c.expire("not answered a keepalive")
+	case !t.probed && t.silent >= c.cfg.KeepAlive:
+		t.silent, t.probed, t.probeDue = 0, true, true
+	}
+	if c.link.Err() == nil {
+		c.flush()
+		t.tick.Reset(t.period)
+	}
+}
+
+func (c *Conn) expire(what string) {
+	c.link.Abort(check.Lost(fmt.Errorf("the peer has %s for %v: %w", what, c.cfg.Timeout, os.ErrDeadlineExceeded)))
+}
