@@ -125,7 +125,7 @@ func (e *endpoint) build(id *ibv.ID, cfg rdma.Config, privateData int) error {
 	}
 	d := e.device
 	defaults, lockable := roomyDefaults, 0
-	if limit, limited := lockedLimit(); limited && !locksWithoutLimit() {
+	if limit, limited := lockedLimit(); limited {
 		lockable = int(max(min(limit, math.MaxInt), 1))
 	}
 	if lockable > 0 && lockable < leanBelow {
