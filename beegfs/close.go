@@ -11,7 +11,7 @@ import (
 // closeLinger bounds Close's wait for what was written to leave.
 const closeLinger = 2 * time.Second
 
-// Close is Shutdown that waits for at most 2 seconds.
+// Close is Shutdown that waits for at most 2 seconds. It cuts a Shutdown in progress short.
 func (c *Conn) Close() error {
 	return c.end("close", func() error { return c.link.Close(min(closeLinger, c.timeouts.Completion)) })
 }
@@ -60,10 +60,12 @@ func (c *Conn) end(op string, finish func() error) error {
 	c.link.Lock()
 	defer c.link.Unlock()
 	if c.closed {
-		c.link.Abort(net.ErrClosed) // cuts a shutdown short
+		if op == "close" && c.shuttingDown {
+			c.link.Abort(net.ErrClosed)
+		}
 		return c.wrap(op, net.ErrClosed)
 	}
-	c.closed, c.writing = true, false
+	c.closed, c.shuttingDown, c.writing = true, op != "close", false
 	c.link.Notify()
 	return c.wrap(op, finish())
 }

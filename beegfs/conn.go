@@ -34,7 +34,8 @@ type Conn struct {
 	inbox   ring.Queue[[]byte] // messages that flow control has not counted yet
 	rest    []byte             // what is unread of the last one that it has
 	writing bool               // a Write has sent some of its bytes
-	closed  bool
+
+	closed, shuttingDown bool
 
 	watch                                  watch
 	dataWait, grantWait, flowWait, outWait wait

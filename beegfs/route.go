@@ -180,7 +180,8 @@ func (p *Pool) connect(ctx context.Context, r Route, d Dialer) (c *PoolConn, err
 		return nil, err
 	}
 	if p.cfg.Prepare != nil {
-		stop := context.AfterFunc(ctx, func() { c.conn.Close() })
+		conn := c.conn
+		stop := context.AfterFunc(ctx, func() { conn.Close() })
 		err = p.cfg.Prepare(ctx, c.conn)
 		if !stop() {
 			err = ctx.Err()

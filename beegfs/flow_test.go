@@ -1,0 +1,211 @@
+package beegfs
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"os"
+	"slices"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/weft/weft/internal/leak"
+	"github.com/weft/weft/rdma"
+	"github.com/weft/weft/rdma/rdmatest"
+)
+
+const smallBuffer = 4096
+
+// converse has the ends take turns of random writes, and returns the lengths of the
+// Sends that BeeGFS's rules call for from the client, with flow for a flow message.
+func converse(t *testing.T, seed uint64, client, server *Conn, turns, flow int) (want []int) {
+	rng := rand.New(rand.NewPCG(seed, 0))
+	size, window := client.Buffers().Size, client.Buffers().Count-1
+	sizes := []int{1, 1, size, size + 1, (window - 1) * size, window*size - 1, window * size, window*size + 1, 2 * window * size}
+	source := pattern(int(seed), 2*window*size+256)
+	script := make([][][]byte, turns)
+	run := 0 // messages in a row in one direction
+	for i := range script {
+		if rng.IntN(4) == 0 {
+			for range window*(1+rng.IntN(2)) - rng.IntN(2) {
+				script[i] = append(script[i], source[rng.IntN(256):][:1])
+			}
+		} else {
+			for range 1 + rng.IntN(2) {
+				script[i] = append(script[i], source[rng.IntN(256):][:sizes[rng.IntN(len(sizes))]])
+			}
+		}
+		for _, write := range script[i] {
+			for message := range slices.Chunk(write, size) {
+				if i%2 == 0 {
+					want = append(want, len(message))
+				}
+				if run++; run == window {
+					if run = 0; i%2 == 1 {
+						want = append(want, flow)
+					}
+				}
+			}
+		}
+		if run == 0 {
+			run = 1 // the flow message opens the reverse run
+		} else {
+			run = 0
+		}
+	}
+	play := func(c *Conn, side int) error {
+		rng := rand.New(rand.NewPCG(seed, uint64(side)))
+		for i, writes := range script {
+			for _, data := range writes {
+				if i%2 == side {
+					if _, err := c.Write(data); err != nil {
+						return fmt.Errorf("turn %d: %w", i, err)
+					}
+					continue
+				}
+				for part := range slices.Chunk(data, 1+len(data)/(1+rng.IntN(5))) {
+					got := make([]byte, len(part))
+					if _, err := io.ReadFull(c, got); err != nil || !bytes.Equal(got, part) {
+						return fmt.Errorf("turn %d: wrong bytes, or %w", i, err)
+					}
+				}
+			}
+		}
+		return nil
+	}
+	done := make(chan error, 1)
+	go func() { done <- play(server, 1) }()
+	must(t, errors.Join(play(client, 0), <-done))
+	return want
+}
+
+func TestFlowControl(t *testing.T) {
+	leak.Check(t)
+	for count, seeds := range map[int]uint64{3: 24, 4: 24, 70: 6} {
+		for seed := range seeds {
+			t.Run(fmt.Sprintf("%d buffers, seed %d", count, seed), func(t *testing.T) {
+				caps := rdmatest.DrawCaps(seed)
+				caps.ReceiveQueue = count
+				wire := &tap{Provider: newFake(t, rdmatest.FakeConfig{Seed: seed, Caps: caps}), plain: seed%3 != 0}
+				d := Dialer{Buffers: Buffers{Count: count, Size: smallBuffer}, Providers: []rdma.Provider{wire}}
+				if seed%2 == 0 {
+					d.Timeouts.Poll = 200 * time.Microsecond
+				}
+				client, server := pair(t, d, "rdma")
+				flow := 0
+				if wire.plain {
+					flow = 1
+				}
+				if want := converse(t, seed, client, server, 12, flow); !slices.Equal(wire.sends, want) {
+					t.Errorf("the client sent %v, want %v", wire.sends, want)
+				}
+			})
+		}
+	}
+}
+
+func TestWriteOutOfTurnIsRefused(t *testing.T) {
+	client, server, _ := fakePair(t, Dialer{}, true)
+	send(t, client, []byte("ab"))
+	expect(t, server, []byte("a"))
+	_, err := server.Write([]byte("x"))
+	wantErr(t, err, ErrHalfDuplex)
+	expect(t, server, []byte("b"))
+	turn(t, server, client, []byte("now"))
+}
+
+func TestCrossingEndsTheConnection(t *testing.T) {
+	client, server, _ := fakePair(t, Dialer{Buffers: Buffers{Count: 3}}, true)
+	send(t, client, []byte("a"))
+	send(t, client, []byte("b"))
+	server.link.Lock()
+	must(t, server.send([]byte("no flow message")))
+	server.link.Unlock()
+	wantErr(t, readErr(client), ErrHalfDuplex, syscall.ECONNRESET)
+}
+
+// Both ends write and read at once, in single bytes, which look most like flow messages.
+func TestFullDuplexNeverGivesWrongBytes(t *testing.T) {
+	var noticed int
+	for seed := range 100 {
+		fake := rdmatest.NewFake(rdmatest.FakeConfig{Seed: uint64(seed)})
+		client, server := pair(t, Dialer{Buffers: Buffers{Count: 3 + seed%2}, Providers: []rdma.Provider{fake}}, "rdma")
+		data, errs := pattern(seed, 64), make([]error, 4)
+		var wg sync.WaitGroup
+		for i, c := range []*Conn{client, server} {
+			wg.Go(func() {
+				for sent := 0; sent < len(data) && (errs[i] == nil || errors.Is(errs[i], errUnread)); {
+					var n int
+					n, errs[i] = c.Write(data[sent : sent+1])
+					sent += n
+				}
+			})
+			wg.Go(func() {
+				got := make([]byte, len(data))
+				n, err := io.ReadFull(c, got)
+				if errs[2+i] = err; !bytes.Equal(got[:n], data[:n]) {
+					t.Errorf("seed %d: read %x, want %x", seed, got[:n], data[:n])
+				}
+			})
+		}
+		wg.Wait()
+		err := errors.Join(errs...)
+		if errors.Is(err, os.ErrDeadlineExceeded) {
+			t.Fatalf("seed %d hung: %v", seed, err)
+		}
+		if errors.Is(err, ErrHalfDuplex) {
+			noticed++
+		}
+	}
+	if noticed == 0 {
+		t.Error("the ends never crossed")
+	}
+}
+
+func TestServerGoesSilentInMidWrite(t *testing.T) {
+	const short = 20 * time.Millisecond
+	for name, test := range map[string]struct {
+		timeouts Timeouts
+		dead     bool
+	}{
+		"it stops reading": {Timeouts{FlowSend: short}, false},
+		"it loses power":   {Timeouts{Poll: short, Completion: 25 * short}, true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			leak.Check(t)
+			client, server, wire := fakePair(t, Dialer{Buffers: Buffers{Count: 4}, Timeouts: test.timeouts}, true)
+			data := pattern(0, 1<<20)
+			done := make(chan error)
+			go func() {
+				n, err := client.Write(data)
+				if n == 0 || n == len(data) {
+					t.Errorf("wrote %d bytes", n)
+				}
+				done <- err
+			}()
+			expect(t, server, data[:100])
+			wire.silent.Store(test.dead)
+			wantErr(t, <-done, syscall.ECONNRESET, os.ErrDeadlineExceeded)
+			wantErr(t, readErr(client), syscall.ECONNRESET)
+		})
+	}
+}
+
+func TestFlowReceiveTimeout(t *testing.T) {
+	d := Dialer{Buffers: Buffers{Count: 3}, Timeouts: Timeouts{FlowReceive: 20 * time.Millisecond}}
+	client, server, wire := fakePair(t, d, true)
+	wire.silent.Store(true) // so the flow messages never complete, and fill the send buffers
+	for range 3 {
+		turn(t, server, client, make([]byte, 2*8192))
+		server.link.Lock()
+		server.flow.taken()
+		server.link.Unlock()
+	}
+	send(t, server, make([]byte, 2*8192))
+	_, err := io.ReadFull(client, make([]byte, 2*8192))
+	wantErr(t, err, syscall.ECONNRESET, os.ErrDeadlineExceeded)
+}

@@ -1,0 +1,181 @@
+package beegfs
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"io"
+	"math/rand/v2"
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/weft/weft/internal/leak"
+	"github.com/weft/weft/rdma"
+	"github.com/weft/weft/rdma/rdmatest"
+)
+
+const patience = time.Minute
+
+func must(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func wantErr(t testing.TB, err error, kinds ...error) {
+	t.Helper()
+	for _, kind := range kinds {
+		if !errors.Is(err, kind) {
+			t.Fatalf("got the error %v, want %v", err, kind)
+		}
+	}
+}
+
+func eventually(t testing.TB, what string, ok func() bool) {
+	t.Helper()
+	for start := time.Now(); !ok(); time.Sleep(time.Millisecond) {
+		if time.Since(start) > patience {
+			t.Fatal("never happened:", what)
+		}
+	}
+}
+
+func pattern(seed, n int) []byte {
+	b := make([]byte, n)
+	_, _ = rand.NewChaCha8([32]byte{byte(seed), byte(seed >> 8)}).Read(b)
+	return b
+}
+
+func eachProvider(t *testing.T, test func(t *testing.T, network string)) {
+	for _, network := range []string{"iwarp", "shm"} {
+		if network == "iwarp" || runtime.GOOS == "linux" {
+			t.Run(network, func(t *testing.T) { leak.Check(t); test(t, network) })
+		}
+	}
+}
+
+func newFake(t *testing.T, cfg rdmatest.FakeConfig) *rdmatest.Fake {
+	f := rdmatest.NewFake(cfg)
+	t.Cleanup(func() {
+		if err := errors.Join(f.Misuse(), f.Leaks()); err != nil {
+			t.Error(err)
+		}
+	})
+	return f
+}
+
+// A tap is a provider that watches and bends the dialling side.
+type tap struct {
+	rdma.Provider
+	plain  bool        // hide that this is weft, so that the wire is BeeGFS's own
+	silent atomic.Bool // lose all work, as if the peer's host had lost power
+	reads  atomic.Int32
+
+	mu    sync.Mutex
+	route rdma.Route
+	sends []int // their lengths
+}
+
+func (p *tap) Resolve(ctx context.Context, route rdma.Route, cfg rdma.Config) (rdma.Outgoing, error) {
+	p.mu.Lock()
+	p.route = route
+	p.mu.Unlock()
+	ep, err := p.Provider.Resolve(ctx, route, cfg)
+	return tapped{ep, p}, err
+}
+
+type tapped struct {
+	rdma.Outgoing
+	*tap
+}
+
+func (e tapped) Connect(ctx context.Context, p rdma.Params) (rdma.Params, error) {
+	if e.plain {
+		p.PrivateData = p.PrivateData[:36]
+	}
+	return e.Outgoing.Connect(ctx, p)
+}
+
+func (e tapped) Post(work []rdma.Work) (bool, error) {
+	e.mu.Lock()
+	for _, w := range work {
+		if w.Op == rdma.OpRead {
+			e.reads.Add(1)
+		} else if w.Op == rdma.OpSend {
+			e.sends = append(e.sends, w.Len())
+		}
+	}
+	e.mu.Unlock()
+	if e.silent.Load() {
+		return false, nil
+	}
+	return e.Outgoing.Post(work)
+}
+
+func listen(t testing.TB, lc ListenConfig, network, address string) *Listener {
+	t.Helper()
+	ln, err := lc.Listen(t.Context(), network, address)
+	must(t, err)
+	t.Cleanup(func() { ln.Close() })
+	return ln
+}
+
+func pairAt(t testing.TB, d Dialer, network, address string) (client, server *Conn) {
+	t.Helper()
+	d.Timeouts.Connect = patience
+	ln := listen(t, ListenConfig{Providers: d.Providers, Timeouts: Timeouts{Connect: patience, Poll: d.Timeouts.Poll}}, network, address)
+	client, err := d.DialConn(t.Context(), network, ln.Addr().String())
+	must(t, err)
+	t.Cleanup(func() { client.abort(); client.Close() })
+	server, err = ln.AcceptConn(t.Context())
+	must(t, err)
+	t.Cleanup(func() { server.abort(); server.Close() })
+	must(t, errors.Join(client.SetDeadline(time.Now().Add(patience)), server.SetDeadline(time.Now().Add(patience))))
+	return client, server
+}
+
+func pair(t testing.TB, d Dialer, network string) (client, server *Conn) {
+	t.Helper()
+	return pairAt(t, d, network, "127.0.0.1:0")
+}
+
+func fakePair(t *testing.T, d Dialer, plain bool) (client, server *Conn, wire *tap) {
+	t.Helper()
+	wire = &tap{Provider: newFake(t, rdmatest.FakeConfig{Seed: 1}), plain: plain}
+	d.Providers = []rdma.Provider{wire}
+	client, server = pair(t, d, "rdma")
+	return client, server, wire
+}
+
+func send(t testing.TB, w io.Writer, data []byte) {
+	t.Helper()
+	_, err := w.Write(data)
+	must(t, err)
+}
+
+func expect(t testing.TB, r io.Reader, want []byte) {
+	t.Helper()
+	got := make([]byte, len(want))
+	_, err := io.ReadFull(r, got)
+	if must(t, err); !bytes.Equal(got, want) {
+		t.Fatalf("%d bytes arrived changed", len(want))
+	}
+}
+
+// turn moves data from one end to the other.
+func turn(t testing.TB, from, to *Conn, data []byte) {
+	t.Helper()
+	done := make(chan error, 1)
+	go func() { _, err := from.Write(data); done <- err }()
+	expect(t, to, data)
+	must(t, <-done)
+}
+
+func readErr(r io.Reader) error {
+	_, err := r.Read(make([]byte, 1))
+	return err
+}
