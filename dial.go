@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/weft/weft/internal/addrs"
+	"github.com/weft/weft/internal/check"
 	"github.com/weft/weft/internal/rsocket"
 	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/rdma/auto"
@@ -38,6 +39,13 @@ type Dialer struct {
 	TypeOfService uint8
 	PathRecords   []byte
 
+	// FallbackTCP makes Dial and DialContext return a plain TCP connection if the
+	// server turns out not to be weft. Finding that out costs the server one or two
+	// connections that send it a few bytes of nonsense, and costs the dial up to
+	// 3 seconds if the server ignores them. The result is remembered, by the whole
+	// process, for a minute. DialConn refuses this option.
+	FallbackTCP bool
+
 	Options Options
 }
 
@@ -53,6 +61,9 @@ func (d *Dialer) Dial(network, address string) (net.Conn, error) {
 
 // DialContext is DialConn with the signature that net/http and others ask for.
 func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
+	if d.FallbackTCP {
+		return d.dialOrFallBack(ctx, network, address)
+	}
 	c, err := d.DialConn(ctx, network, address)
 	if err != nil {
 		return nil, err
@@ -82,6 +93,9 @@ func (d *Dialer) dial(ctx context.Context, network, address string, trace *Trace
 	opt := d.Options.engine(d.KeepAlive)
 	if err := opt.Validate(); err != nil {
 		return nil, err
+	}
+	if d.FallbackTCP {
+		return nil, check.Unsupported("FallbackTCP needs Dial or DialContext")
 	}
 	local, err := addrs.Source(d.LocalAddr)
 	if err != nil {

@@ -7,7 +7,8 @@
 //	conn, err := weft.Dial("rdma", "host:7471")
 //	transport := &http.Transport{DialContext: (&weft.Dialer{}).DialContext}
 //
-// Both ends must speak it: weft does not talk to a plain TCP peer.
+// Both ends must speak it. While some do not yet, see ListenConfig.AcceptTCP and
+// Dialer.FallbackTCP.
 //
 // # Networks and addresses
 //

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/weft/weft/internal/accept"
+	"github.com/weft/weft/internal/check"
 	"github.com/weft/weft/internal/rsocket"
 	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/rdma/auto"
@@ -24,6 +25,12 @@ type ListenConfig struct {
 	// NoReuseAddr refuses a port that closed connections still linger on.
 	NoReuseAddr bool
 
+	// AcceptTCP also lets plain TCP clients in, on the same port. Accept then
+	// returns connections that are not a *Conn too, so AcceptConn and TryAccept are
+	// refused. A client is told apart by its first bytes: if it waits for the
+	// server to speak first, it is accepted only after half a second of silence.
+	AcceptTCP bool
+
 	// KeepAlive, Providers and Options are as in [Dialer].
 	KeepAlive time.Duration
 	Providers []rdma.Provider
@@ -33,7 +40,8 @@ type ListenConfig struct {
 // A Listener accepts connections from every provider that it could listen on. It
 // implements net.Listener, and its methods may be called concurrently.
 type Listener struct {
-	queue *accept.Queue[*Conn]
+	queue *accept.Queue[net.Conn]
+	mixed bool // AcceptTCP
 	watch watchSlot
 }
 
@@ -59,14 +67,14 @@ func (lc *ListenConfig) listen(ctx context.Context, network, address string, tra
 	if err := opt.Validate(); err != nil {
 		return nil, accept.ListenError(network, address, err)
 	}
-	queue, err := accept.Listen(ctx, network, address, accept.Config[*Conn]{
+	config := accept.Config[net.Conn]{
 		ListenConfig: auto.ListenConfig{
 			Providers: lc.Providers,
 			Options:   rdma.ListenOptions{IPv6Only: lc.IPv6Only, NoReuseAddr: lc.NoReuseAddr},
 		},
 		Backlog: lc.Backlog,
 		Refused: trace.Refused,
-		Handshake: func(ctx context.Context, request rdma.Request) (*Conn, error) {
+		Handshake: func(ctx context.Context, request rdma.Request) (net.Conn, error) {
 			stream, err := rsocket.Accept(ctx, request, &opt)
 			if err != nil {
 				return nil, err
@@ -77,31 +85,49 @@ func (lc *ListenConfig) listen(ctx context.Context, network, address string, tra
 			}
 			return c, nil
 		},
-		Drop: func(c *Conn) {
-			_ = c.SetLinger(0) // fails only if a trace hook has closed it
+		Drop: func(c net.Conn) {
+			if resettable, ok := c.(interface{ SetLinger(int) error }); ok {
+				_ = resettable.SetLinger(0) // fails only if a trace hook has closed it
+			}
 			c.Close()
 		},
-	})
+	}
+	if lc.AcceptTCP {
+		config.PlainTCP = func(c net.Conn) net.Conn { return c }
+	}
+	queue, err := accept.Listen(ctx, network, address, config)
 	if err != nil {
 		return nil, err
 	}
-	return &Listener{queue: queue}, nil
+	return &Listener{queue: queue, mixed: lc.AcceptTCP}, nil
 }
 
-// Accept implements net.Listener. The connection is a *Conn.
-func (l *Listener) Accept() (net.Conn, error) {
-	c, err := l.AcceptConn(context.Background())
-	if err != nil {
-		return nil, err
-	}
-	return c, nil
-}
+// Accept implements net.Listener. The connection is a *Conn, unless it came by
+// ListenConfig.AcceptTCP.
+func (l *Listener) Accept() (net.Conn, error) { return l.queue.Accept(context.Background()) }
+
+var errMixed = check.Unsupported("a listener that accepts plain TCP offers only Accept")
 
 // AcceptConn waits for the next connection, until ctx ends or the deadline passes.
-func (l *Listener) AcceptConn(ctx context.Context) (*Conn, error) { return l.queue.Accept(ctx) }
+func (l *Listener) AcceptConn(ctx context.Context) (*Conn, error) {
+	if l.mixed {
+		return nil, errMixed
+	}
+	return asConn(l.queue.Accept(ctx))
+}
 
 // TryAccept returns a connection that is waiting, or [ErrWouldBlock].
-func (l *Listener) TryAccept() (*Conn, error) { return l.queue.Try() }
+func (l *Listener) TryAccept() (*Conn, error) {
+	if l.mixed {
+		return nil, errMixed
+	}
+	return asConn(l.queue.Try())
+}
+
+func asConn(conn net.Conn, err error) (*Conn, error) {
+	c, _ := conn.(*Conn)
+	return c, err
+}
 
 // SetDeadline bounds waiting for connections. The zero time removes the bound.
 func (l *Listener) SetDeadline(t time.Time) error { return l.queue.SetDeadline(t) }

@@ -49,6 +49,7 @@ func DialPacket(network, address string) (*PacketConn, error) {
 func (lc *ListenConfig) ListenPacket(ctx context.Context, network, address string) (*PacketConn, error) {
 	o := packetOpener{network: network, providers: lc.Providers, options: lc.Options, trace: traceFrom(ctx)}
 	o.refuse("Backlog", lc.Backlog != 0)
+	o.refuse("AcceptTCP", lc.AcceptTCP)
 	o.refuse("KeepAlive", lc.KeepAlive > 0)
 	c, err := o.open(func() (net.Conn, error) {
 		host, _, _ := net.SplitHostPort(address) // package net reports the error
@@ -76,6 +77,7 @@ func (d *Dialer) DialPacket(ctx context.Context, network, address string) (*Pack
 	}
 	o.refuse("KeepAlive", d.KeepAlive > 0)
 	o.refuse("TypeOfService", d.TypeOfService != 0)
+	o.refuse("FallbackTCP", d.FallbackTCP)
 	o.refuse("PathRecords", len(d.PathRecords) > 0)
 	c, err := o.open(func() (net.Conn, error) {
 		local, err := udpSource(d.LocalAddr)

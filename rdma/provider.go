@@ -2,6 +2,7 @@ package rdma
 
 import (
 	"context"
+	"net"
 	"syscall"
 	"time"
 )
@@ -94,6 +95,11 @@ type ListenOptions struct {
 	// process already holds the address. It lets providers share one port. A
 	// Listener that has such a socket implements syscall.Conn.
 	PortHolder syscall.Conn
+
+	// PlainTCP, if not nil, is given the connections to a listener's own TCP socket
+	// that do not open as its protocol does, or that stay silent for half a second.
+	// It may block, which holds up further ones, but must return before Close.
+	PlainTCP func(net.Conn)
 }
 
 // DefaultBacklog is the default for ListenOptions.Backlog.

@@ -41,6 +41,10 @@ type Config[C any] struct {
 	// Refused, if not nil, is told when Admit or Handshake fails.
 	Refused func(peer net.Addr, err error)
 
+	// PlainTCP, if not nil, turns a plain TCP client of the same port into a
+	// connection. Such clients have a backlog of their own.
+	PlainTCP func(net.Conn) C
+
 	// Drop disposes of a connection that was never accepted.
 	Drop func(C)
 }
@@ -58,12 +62,17 @@ type Queue[C any] struct {
 	running sync.WaitGroup
 
 	mu       sync.Mutex
-	waiting  ring.Queue[C]
+	waiting  ring.Queue[waiter[C]]
 	changed  chan struct{} // closed at the next change, if anyone waits for that
 	deadline time.Time
 	err      error // why no more will come
 	closed   bool
 	observer func(State)
+}
+
+type waiter[C any] struct {
+	conn   C
+	places chan struct{} // in which it holds one
 }
 
 // ListenError gives err the shape of an error from net.Listen.
@@ -79,16 +88,27 @@ func Listen[C any](ctx context.Context, network, address string, cfg Config[C]) 
 	}
 	backlog := cmp.Or(cfg.Backlog, rdma.DefaultBacklog)
 	cfg.Options.Backlog = max(backlog, rdma.DefaultBacklog)
-	requests, err := cfg.Listen(ctx, network, address)
-	if err != nil {
+	running, stop := context.WithCancel(context.Background())
+	q := &Queue[C]{cfg: cfg, network: network, places: make(chan struct{}, backlog), stop: stop}
+	if cfg.PlainTCP != nil {
+		places := make(chan struct{}, backlog)
+		cfg.Options.PlainTCP = func(conn net.Conn) {
+			select {
+			case places <- struct{}{}:
+				q.update(func() { q.waiting.Push(waiter[C]{cfg.PlainTCP(conn), places}) })
+			case <-running.Done():
+				conn.Close()
+			}
+		}
+	}
+	var err error
+	if q.requests, err = cfg.Listen(ctx, network, address); err != nil {
+		stop()
+		q.dropWaiting()
 		return nil, ListenError(network, address, err)
 	}
-	q := &Queue[C]{
-		cfg: cfg, requests: requests, network: network, addr: addrs.Net(requests.Addr()),
-		places: make(chan struct{}, backlog),
-	}
-	ctx, q.stop = context.WithCancel(context.Background())
-	q.running.Go(func() { q.admit(ctx) })
+	q.addr = addrs.Net(q.requests.Addr())
+	q.running.Go(func() { q.admit(running) })
 	return q, nil
 }
 
@@ -120,7 +140,7 @@ func (q *Queue[C]) handshake(ctx context.Context, request rdma.Request) {
 	if err != nil {
 		_ = request.Reject(nil) // the dialler may have left already
 	} else if c, err = q.cfg.Handshake(ctx, request); err == nil {
-		q.update(func() { q.waiting.Push(c) })
+		q.update(func() { q.waiting.Push(waiter[C]{c, q.places}) })
 		return
 	}
 	<-q.places
@@ -184,8 +204,9 @@ func (q *Queue[C]) take() (none C, err error) {
 	case !q.deadline.IsZero() && time.Until(q.deadline) <= 0:
 		err = os.ErrDeadlineExceeded
 	case q.waiting.Len() > 0:
-		<-q.places
-		return q.waiting.Pop(), nil
+		w := q.waiting.Pop()
+		<-w.places
+		return w.conn, nil
 	case q.err == nil:
 		return none, ErrEmpty
 	}
@@ -245,13 +266,16 @@ func (q *Queue[C]) Close() error {
 	q.stop()
 	err := q.requests.Close()
 	q.running.Wait()
+	q.dropWaiting()
+	return q.wrap("close", err)
+}
 
+func (q *Queue[C]) dropWaiting() {
 	q.mu.Lock()
 	unaccepted := q.waiting
-	q.waiting = ring.Queue[C]{}
+	q.waiting = ring.Queue[waiter[C]]{}
 	q.mu.Unlock()
 	for unaccepted.Len() > 0 {
-		q.cfg.Drop(unaccepted.Pop())
+		q.cfg.Drop(unaccepted.Pop().conn)
 	}
-	return q.wrap("close", err)
 }

@@ -37,6 +37,14 @@ type Socket interface {
 	Close() error
 }
 
+// A Diversion is what greet returns for a socket that is somebody else's business.
+type Diversion struct {
+	rdma.Request // nil
+
+	// Divert is called once the lobby has let go of the socket.
+	Divert func()
+}
+
 // A Lobby holds requests until Next takes them. While its backlog is full it
 // accepts nothing, which leaves newcomers waiting in the kernel's queue.
 type Lobby[S Socket] struct {
@@ -152,6 +160,10 @@ func (l *Lobby[S]) settle(g *guest[S], place *list.Element, request rdma.Request
 		return
 	}
 	_ = g.socket.SetDeadline(time.Time{})
+	if d, ok := request.(Diversion); ok {
+		d.Divert()
+		return
+	}
 	select {
 	case l.requests <- request:
 	case <-l.closed:

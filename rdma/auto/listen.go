@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"syscall"
 
+	"github.com/weft/weft/internal/check"
 	"github.com/weft/weft/rdma"
 )
 
@@ -70,9 +71,19 @@ func (c *ListenConfig) Listen(ctx context.Context, network, address string) (*Li
 	for attempt := 1; ; attempt++ {
 		l, err := listenAll(ctx, providers, addr, opt)
 		if addr.Port != 0 || addr.Path != "" || !errors.Is(err, syscall.EADDRINUSE) || attempt == portAttempts {
-			return l, err
+			return l.checkPlainTCP(opt, err)
 		}
 	}
+}
+
+// checkPlainTCP refuses that option if no provider has a TCP socket to honour it with.
+func (l *Listener) checkPlainTCP(opt rdma.ListenOptions, err error) (*Listener, error) {
+	if err != nil || opt.PlainTCP == nil ||
+		slices.ContainsFunc(l.listeners, func(ln rdma.Listener) bool { _, ok := ln.(syscall.Conn); return ok }) {
+		return l, err
+	}
+	l.Close()
+	return nil, check.Unsupported("plain TCP needs the iwarp provider, which is not listening here")
 }
 
 // listenAll starts with the slowest provider, which is the one that needs the

@@ -3,6 +3,7 @@ package iwarp
 import (
 	"context"
 	"errors"
+	"io"
 	"net"
 	"syscall"
 
@@ -26,7 +27,11 @@ func (p Provider) Listen(ctx context.Context, addr rdma.Addr, opt rdma.ListenOpt
 		return nil, bare(err)
 	}
 	addr.Port = lobby.Addr(tcp.Addr()).Port
-	return &listener{tcp: tcp, addr: addr, lobby: lobby.Open(opt.Backlog, tcp.AcceptTCP, p.greet)}, nil
+	greet := func(conn *net.TCPConn) (rdma.Request, error) { return p.greet(conn, conn) }
+	if opt.PlainTCP != nil {
+		greet = func(conn *net.TCPConn) (rdma.Request, error) { return p.greetOrDivert(conn, opt.PlainTCP) }
+	}
+	return &listener{tcp: tcp, addr: addr, lobby: lobby.Open(opt.Backlog, tcp.AcceptTCP, greet)}, nil
 }
 
 type listener struct {
@@ -49,8 +54,8 @@ func (l *listener) Close() error {
 }
 
 // greet reads the Request of a new connection.
-func (p Provider) greet(conn *net.TCPConn) (rdma.Request, error) {
-	startup, _, err := readStartup(conn, iwarpwire.Request)
+func (p Provider) greet(conn *net.TCPConn, input io.Reader) (rdma.Request, error) {
+	startup, _, err := readStartup(input, iwarpwire.Request)
 	if err != nil {
 		return nil, err
 	}
