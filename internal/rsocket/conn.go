@@ -122,6 +122,8 @@ func Accept(ctx context.Context, request rdma.Request, opt *Options) (_ *Conn, e
 	var ep rdma.Endpoint
 	if err == nil {
 		ep, err = request.Open(opt.Config())
+	} else {
+		err = &HelloError{Err: err, PrivateData: request.Params().PrivateData}
 	}
 	if err != nil {
 		_ = request.Reject(nil) // the dialler may have left already
@@ -139,6 +141,16 @@ func Accept(ctx context.Context, request rdma.Request, opt *Options) (_ *Conn, e
 	c.start(false)
 	return c, nil
 }
+
+// A HelloError is Accept's refusal of what the peer sent, by which a caller may
+// recognise another protocol.
+type HelloError struct {
+	Err         error
+	PrivateData []byte
+}
+
+func (e *HelloError) Error() string { return e.Err.Error() }
+func (e *HelloError) Unwrap() error { return e.Err }
 
 func (c *Conn) start(dialled bool) {
 	c.loans.Store(1)

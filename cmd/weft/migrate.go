@@ -1,0 +1,160 @@
+package main
+
+import (
+	"fmt"
+	"io"
+	"log/slog"
+	"time"
+
+	"github.com/docker/go-units"
+	"github.com/spf13/cobra"
+
+	"github.com/weft/weft/qemu"
+)
+
+func newMigrateCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "migrate",
+		Short: "Live-migrate the guest of an unmodified QEMU",
+		Example: `  # Beside a destination that was started with -incoming defer
+  weft migrate receive --qmp /run/vm.qmp --listen :4444 --allow 192.0.2.1
+
+  # Beside the source
+  weft migrate send --qmp /run/vm.qmp 192.0.2.2:4444`,
+	}
+	cmd.AddCommand(newMigrateSendCommand(), newMigrateReceiveCommand())
+	return cmd
+}
+
+type migrateFlags struct {
+	provider providerFlag
+	tls      tlsFlags
+	qmp      string
+	timeout  time.Duration
+	json     bool
+}
+
+func (f *migrateFlags) register(cmd *cobra.Command) {
+	f.provider.register(cmd)
+	f.tls.register(cmd)
+	cmd.Flags().StringVar(&f.qmp, "qmp", "", "drive QEMU through the QMP monitor at `SOCKET`")
+	cmd.Flags().DurationVar(&f.timeout, "timeout", qemu.DefaultTimeout, "give up when the link or a QEMU stalls for this `TIME`")
+	cmd.Flags().BoolVar(&f.json, "json", false, "print the summary as JSON")
+	_ = cmd.MarkFlagRequired("qmp")
+}
+
+func newMigrateSendCommand() *cobra.Command {
+	var (
+		f         migrateFlags
+		sender    qemu.Sender
+		bandwidth sizeFlag
+	)
+	cmd := &cobra.Command{
+		Use:   "send --qmp SOCKET HOST[:PORT]",
+		Short: "Move this QEMU's guest to a receiver, or resume a paused postcopy",
+		Example: `  weft migrate send --qmp /run/vm.qmp --channels 4 192.0.2.2:4444
+
+  # For a guest that dirties memory faster than the link carries it
+  weft migrate send --qmp /run/vm.qmp --postcopy 192.0.2.2:4444`,
+		Args: cobra.ExactArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) (err error) {
+			if sender.TLS, err = f.tls.config(); err != nil {
+				return err
+			}
+			bar := newProgressBar(cmd.ErrOrStderr())
+			sender.QMP, sender.Timeout, sender.Bandwidth = f.qmp, f.timeout, int64(bandwidth)
+			sender.Progress = func(p qemu.Progress) {
+				bar.show(int(1000*min(max(p.Total-p.Remaining, 0), p.Total)/p.Total), 1000, describeMigration(p))
+			}
+			result, err := sender.Send(cmd.Context(), f.provider.network(), withPort(args[0], qemu.Port))
+			if bar.clear(); err != nil {
+				return err
+			}
+			return f.summarize(cmd.OutOrStdout(), result)
+		},
+	}
+	f.register(cmd)
+	flags := cmd.Flags()
+	flags.IntVar(&sender.Channels, "channels", 1, "carry memory over `N` connections; more than 1 turns on multifd")
+	flags.BoolVar(&sender.Postcopy, "postcopy", false, "move the guest after one pass, and let the rest of its memory follow")
+	flags.Var(&bandwidth, "bandwidth", "send at most `SIZE` bytes a second (default no cap)")
+	flags.DurationVar(&sender.DowntimeLimit, "downtime", 0, "plan to stop the guest for at most this `TIME` (default QEMU's setting, at first 300ms)")
+	return cmd
+}
+
+func newMigrateReceiveCommand() *cobra.Command {
+	var (
+		f      migrateFlags
+		allow  networksFlag
+		listen string
+	)
+	cmd := &cobra.Command{
+		Use:   "receive --qmp SOCKET",
+		Short: "Take one guest into a QEMU that was started with -incoming defer",
+		Example: `  weft migrate receive --qmp /run/vm.qmp --listen :4444 --allow 192.0.2.0/24
+
+  # Only from senders that the authority has certified
+  weft migrate receive --qmp /run/vm.qmp --allow 192.0.2.0/24 --cert host.pem --key host.key --ca ca.pem`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			config, err := f.tls.config()
+			if err != nil {
+				return err
+			}
+			log := func(level slog.Level) *slog.Logger {
+				return slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), &slog.HandlerOptions{Level: level}))
+			}
+			receiver := &qemu.Receiver{QMP: f.qmp, Allow: allow, TLS: config, Timeout: f.timeout, Log: log(slog.LevelWarn)}
+			ln, err := receiver.Listen(cmd.Context(), f.provider.network(), withPort(listen, qemu.Port))
+			if err != nil {
+				return err
+			}
+			logListening(log(slog.LevelInfo), ln)
+			result, err := receiver.Receive(cmd.Context(), ln)
+			if err != nil {
+				return err
+			}
+			return f.summarize(cmd.OutOrStdout(), result)
+		},
+	}
+	f.register(cmd)
+	cmd.Flags().StringVar(&listen, "listen", ":4444", "wait for the sender at `ADDR`")
+	cmd.Flags().Var(&allow, "allow", "take a guest from these comma-separated `CIDR` networks or addresses, besides loopback")
+	return cmd
+}
+
+func describeMigration(p qemu.Progress) string {
+	size := func(n int64) string { return units.BytesSize(float64(n)) }
+	if p.Postcopy {
+		return fmt.Sprintf("%s left, %s/s, postcopy", size(p.Remaining), size(p.Speed))
+	}
+	return fmt.Sprintf("%s left, %s/s, dirty %s/s, pass %d", size(p.Remaining), size(p.Speed), size(p.DirtyRate), p.Pass)
+}
+
+type migrateSummary struct {
+	Seconds         float64 `json:"seconds"`
+	DowntimeSeconds float64 `json:"downtime_seconds"`
+	Bytes           int64   `json:"bytes"`
+	Provider        string  `json:"provider"`
+	Channels        int     `json:"channels"`
+	Postcopy        bool    `json:"postcopy"`
+	Running         bool    `json:"running"`
+}
+
+func (f *migrateFlags) summarize(w io.Writer, r qemu.Result) error {
+	if f.json {
+		return writeJSON(w, migrateSummary{r.Time.Seconds(), r.Downtime.Seconds(), r.Bytes, r.Provider, r.Channels, r.Postcopy, r.Running})
+	}
+	how, downtime := "precopy", "downtime "+r.Downtime.Round(100*time.Microsecond).String()
+	if r.Postcopy {
+		how = "postcopy"
+	}
+	if !r.Running {
+		downtime = "the guest is still paused"
+	} else if r.Downtime == 0 {
+		downtime = "downtime unknown"
+	}
+	_, err := fmt.Fprintf(w, "migrated %s in %v by %s over %s; %s\n",
+		units.BytesSize(float64(r.Bytes)), r.Time.Round(time.Millisecond), how, r.Provider, downtime)
+	return err
+}

@@ -1,0 +1,133 @@
+package qemu
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+	"time"
+)
+
+const (
+	heartbeat  = 200 * time.Millisecond
+	minTimeout = time.Second
+)
+
+func checkTimeout(timeout time.Duration) error {
+	if timeout < minTimeout {
+		return fmt.Errorf("a timeout of %v is too short: want at least %v", timeout, minTimeout)
+	}
+	return nil
+}
+
+// A control is the connection that carries the protocol. Both ends keep sending
+// on it, so silence means a stalled link or a frozen peer.
+type control struct {
+	link    link
+	timeout time.Duration
+	inbox   chan message
+
+	// alive ends, with the cause, when the link does or the peer gives up.
+	alive context.Context
+	end   context.CancelCauseFunc
+
+	writing sync.Mutex
+	workers sync.WaitGroup
+}
+
+func newControl(l link, timeout time.Duration) *control {
+	c := &control{link: l, timeout: timeout, inbox: make(chan message, 1)}
+	c.alive, c.end = context.WithCancelCause(context.Background())
+	c.workers.Go(func() { c.end(c.read()) })
+	c.workers.Go(c.beat)
+	return c
+}
+
+func (c *control) read() error {
+	for {
+		_ = c.link.SetReadDeadline(time.Now().Add(c.timeout)) // fails only if the read will
+		m, err := readMessage(c.link)
+		switch {
+		case errors.Is(err, os.ErrDeadlineExceeded):
+			return fmt.Errorf("the link has stalled: nothing came from the other end for %v", c.timeout)
+		case err != nil:
+			return fmt.Errorf("the link to the other end broke: %w", err)
+		case m.Kind == kindAbort:
+			return m.expect(kindOK)
+		case m.Kind == kindPing:
+			continue
+		}
+		select {
+		case c.inbox <- m:
+		default:
+			return errors.New("the other end spoke out of turn")
+		}
+	}
+}
+
+func (c *control) beat() {
+	ticker := time.NewTicker(heartbeat)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-ticker.C:
+			c.send(message{Kind: kindPing})
+		case <-c.alive.Done():
+			return
+		}
+	}
+}
+
+// send leaves it to the reader to report a broken link, since the peer's reason
+// may still be on its way.
+func (c *control) send(m message) {
+	c.writing.Lock()
+	defer c.writing.Unlock()
+	_ = c.link.SetWriteDeadline(time.Now().Add(c.timeout))
+	_ = writeMessage(c.link, m)
+}
+
+// receive waits for the next message. One that came before the link ended counts.
+func (c *control) receive(ctx context.Context, want kind) (message, error) {
+	var err error
+	select {
+	case m := <-c.inbox:
+		return m, m.expect(want)
+	case <-c.alive.Done():
+		err = context.Cause(c.alive)
+	case <-ctx.Done():
+		err = context.Cause(ctx)
+	}
+	select {
+	case m := <-c.inbox:
+		return m, m.expect(want)
+	default:
+		return message{}, err
+	}
+}
+
+// ask waits long enough for the receiver to time out on its QEMU and say so.
+func (c *control) ask(ctx context.Context, question message) (message, error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, 2*c.timeout, fmt.Errorf("the other end did not answer %q", question.Kind))
+	defer cancel()
+	c.send(question)
+	return c.receive(ctx, kindOK)
+}
+
+// bind returns a context that also ends with the link.
+func (c *control) bind(ctx context.Context) (context.Context, context.CancelCauseFunc) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	stop := context.AfterFunc(c.alive, func() { cancel(context.Cause(c.alive)) })
+	return ctx, func(cause error) { stop(); cancel(cause) }
+}
+
+// close tells the peer of err, if there is one.
+func (c *control) close(err error, neverRan bool) {
+	if err != nil && c.alive.Err() == nil {
+		c.send(message{Kind: kindAbort, Reason: err.Error(), NeverRan: neverRan})
+	}
+	_ = c.link.raw.SetLinger(1)
+	c.link.raw.Close()
+	c.workers.Wait()
+}

@@ -1,0 +1,73 @@
+package qemu
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"testing"
+
+	"github.com/weft/weft/internal/qemutest"
+	"github.com/weft/weft/internal/race"
+)
+
+var small = qemutest.Guest{MiB: 8}
+
+func slow(t *testing.T) {
+	if race.Enabled {
+		t.Skip("too slow for the race detector")
+	}
+}
+
+func must(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// A receiving is a call of Receive in the background.
+type receiving struct {
+	address string
+	cancel  func()
+	done    chan struct{}
+	result  Result
+	err     error
+}
+
+func receive(t testing.TB, r *Receiver, network, address string) *receiving {
+	t.Helper()
+	ctx, cancel := context.WithCancel(t.Context())
+	ln, err := r.Listen(ctx, network, address)
+	must(t, err)
+	call := &receiving{address: ln.Addr().String(), cancel: cancel, done: make(chan struct{})}
+	go func() {
+		defer close(call.done)
+		call.result, call.err = r.Receive(ctx, ln)
+	}()
+	t.Cleanup(func() { <-call.done })
+	return call
+}
+
+func (r *receiving) wait() (Result, error) {
+	<-r.done
+	return r.result, r.err
+}
+
+// migrate moves the guest to destination, and returns what both ends said.
+func migrate(t testing.TB, s Sender, destination *qemutest.VM, network string) (sent, received Result) {
+	t.Helper()
+	call := receive(t, &Receiver{QMP: destination.QMP}, network, "127.0.0.1:0")
+	sent, err := s.Send(t.Context(), network, call.address)
+	must(t, err)
+	received, err = call.wait()
+	must(t, err)
+	return sent, received
+}
+
+func wantState(t *testing.T, err error, want State, text string) {
+	t.Helper()
+	var failure *Error
+	if !errors.As(err, &failure) || failure.State != want || !strings.Contains(err.Error(), text) {
+		t.Fatalf("got %v, want %q and %q", err, text, want)
+	}
+}

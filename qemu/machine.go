@@ -1,0 +1,153 @@
+package qemu
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/weft/weft/internal/qmp"
+)
+
+// The run states of a guest, and the statuses of a migration, that matter here.
+const (
+	guestRunning   = "running"
+	guestIncoming  = "inmigrate"
+	guestLeaving   = "finish-migrate"
+	guestLeft      = "postmigrate"
+	statusActive   = "active"
+	statusDone     = "completed"
+	statusFailed   = "failed"
+	statusCanceled = "cancelled" //nolint:misspell // QEMU's spelling
+	statusPostcopy = "postcopy-active"
+	statusPaused   = "postcopy-paused"
+)
+
+// mirrored lists the capabilities that change the stream and are left to the
+// source's owner. The destination follows the source.
+var mirrored = []string{"xbzrle", "compress", "dirty-bitmaps"}
+
+// unwanted lists those that a relay cannot serve, or that would endanger the source.
+var unwanted = []string{"pause-before-switchover", "postcopy-preempt", "release-ram", "x-colo", "background-snapshot", "zero-copy-send", "mapped-ram"}
+
+// A machine is one QEMU.
+type machine struct{ *qmp.Monitor }
+
+type migration struct {
+	Status string `json:"status"`
+	Error  string `json:"error-desc"`
+	RAM    struct {
+		Total      int64   `json:"total"`
+		Remaining  int64   `json:"remaining"`
+		Mbps       float64 `json:"mbps"`
+		DirtyPages int64   `json:"dirty-pages-rate"`
+		PageSize   int64   `json:"page-size"`
+		Passes     int     `json:"dirty-sync-count"`
+	} `json:"ram"`
+}
+
+func (m migration) over() bool {
+	return slices.Contains([]string{"", "none", statusDone, statusFailed, statusCanceled}, m.Status)
+}
+
+func (m migration) progress() Progress {
+	return Progress{
+		Total: m.RAM.Total, Remaining: m.RAM.Remaining, Pass: m.RAM.Passes, Postcopy: m.Status == statusPostcopy,
+		Speed: int64(m.RAM.Mbps * 1e6 / 8), DirtyRate: m.RAM.DirtyPages * m.RAM.PageSize,
+	}
+}
+
+type capability struct {
+	Name string `json:"capability"`
+	On   bool   `json:"state"`
+}
+
+type parameters struct {
+	Channels          int    `json:"multifd-channels,omitzero"`
+	Compression       string `json:"multifd-compression,omitzero"`
+	Bandwidth         int64  `json:"max-bandwidth,omitzero"`
+	PostcopyBandwidth *int64 `json:"max-postcopy-bandwidth,omitzero"`
+	DowntimeLimit     int64  `json:"downtime-limit,omitzero"` // in milliseconds
+}
+
+type endpoint struct {
+	URI    string `json:"uri"`
+	Resume bool   `json:"resume,omitzero"`
+}
+
+func (m machine) do(ctx context.Context, command string) error {
+	return qmp.Do(ctx, m.Monitor, command, qmp.None{})
+}
+
+// look returns the state of the migration, and then that of the guest.
+func (m machine) look(ctx context.Context) (migration, string, error) {
+	now, err := qmp.Call[migration](ctx, m.Monitor, "query-migrate", qmp.None{})
+	if err != nil {
+		return now, "", err
+	}
+	guest, err := qmp.Call[struct{ Status string }](ctx, m.Monitor, "query-status", qmp.None{})
+	return now, guest.Status, err
+}
+
+// await looks until done says so, for at most the monitor's timeout.
+func (m machine) await(ctx context.Context, what string, done func(now migration, guest string) (bool, error)) error {
+	deadline := time.Now().Add(m.Timeout)
+	for pause := time.Millisecond; ; pause = min(pause+pause/4, pollInterval) {
+		now, guest, err := m.look(ctx)
+		if err != nil {
+			return err
+		}
+		if ok, err := done(now, guest); ok || err != nil {
+			return err
+		}
+		if time.Now().After(deadline) {
+			return fmt.Errorf("QEMU did not %s within %v: its migration is %q", what, m.Timeout, now.Status)
+		}
+		m.pause(ctx, pause)
+	}
+}
+
+// pause returns early if QEMU has news.
+func (m machine) pause(ctx context.Context, d time.Duration) {
+	select {
+	case <-time.After(d):
+	case <-m.Events():
+	case <-ctx.Done():
+	}
+}
+
+func (m machine) capabilities(ctx context.Context) ([]capability, error) {
+	return qmp.Call[[]capability](ctx, m.Monitor, "query-migrate-capabilities", qmp.None{})
+}
+
+// configure sets all that the plan depends on, whatever an earlier migration left,
+// and turns the extra capabilities on.
+func (m machine) configure(ctx context.Context, p plan, params parameters, extra ...string) error {
+	want := map[string]bool{"events": true, "return-path": true, "multifd": p.multifd(), "postcopy-ram": p.Postcopy}
+	for _, name := range slices.Concat(mirrored, unwanted) {
+		want[name] = false
+	}
+	for _, name := range slices.Concat(p.Capabilities, extra) {
+		want[name] = true
+	}
+	known, err := m.capabilities(ctx)
+	if err != nil {
+		return err
+	}
+	set := []capability{}
+	for _, name := range slices.Sorted(maps.Keys(want)) {
+		if slices.ContainsFunc(known, func(c capability) bool { return c.Name == name }) {
+			set = append(set, capability{name, want[name]})
+		} else if want[name] {
+			return fmt.Errorf("this QEMU lacks the capability %q", name)
+		}
+	}
+	if err := qmp.Do(ctx, m.Monitor, "migrate-set-capabilities", map[string][]capability{"capabilities": set}); err != nil {
+		return err
+	}
+	if p.multifd() {
+		params.Channels, params.Compression = p.Channels, p.Compression
+	}
+	return qmp.Do(ctx, m.Monitor, "migrate-set-parameters", params)
+}

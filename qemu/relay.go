@@ -1,0 +1,103 @@
+package qemu
+
+import (
+	"crypto/tls"
+	"io"
+	"net"
+	"os"
+	"path/filepath"
+	"sync"
+
+	"github.com/weft/weft"
+)
+
+// A stream is a *weft.Conn, a *tls.Conn or a *net.UnixConn.
+type stream interface {
+	net.Conn
+	CloseWrite() error
+}
+
+// A link is a connection to the other end, with TLS on top if that is used.
+type link struct {
+	stream
+	raw *weft.Conn
+}
+
+func newLink(raw *weft.Conn, config *tls.Config, side func(net.Conn, *tls.Config) *tls.Conn) link {
+	if config == nil {
+		return link{raw, raw}
+	}
+	return link{side(raw, config), raw}
+}
+
+// reset closes l without waiting for a peer that may be frozen.
+func (l link) reset() {
+	_ = l.raw.SetLinger(0) // fails only if it is closed
+	l.raw.Close()
+}
+
+// A relay joins each of QEMU's migration connections to a lane. It reports no
+// errors: it passes them on by closing, and the QEMUs judge the migration.
+type relay struct {
+	lanes  []link
+	locals []*net.UnixConn
+	copies sync.WaitGroup
+}
+
+// attach joins local to the next lane. QEMU tells its main connection from the
+// others by their order, so both ends attach in the same one.
+func (r *relay) attach(local *net.UnixConn) {
+	lane := r.lanes[len(r.locals)]
+	r.locals = append(r.locals, local)
+	finish := func(to stream, err error) {
+		if err == nil {
+			_ = to.CloseWrite() // whoever has left needs no end of file
+			return
+		}
+		lane.reset()
+		local.Close()
+	}
+	r.copies.Go(func() {
+		_, err := io.Copy(local, lane.stream)
+		finish(local, err)
+	})
+	r.copies.Go(func() {
+		var err error
+		// io.Copy would hide from weft that the source is a socket.
+		if direct, ok := lane.stream.(io.ReaderFrom); ok {
+			_, err = direct.ReadFrom(local)
+		} else {
+			_, err = io.Copy(lane.stream, local)
+		}
+		finish(lane.stream, err)
+	})
+}
+
+// carried counts the bytes that the lanes have written and read.
+func (r *relay) carried() (written, read int64) {
+	for _, lane := range r.lanes {
+		stats := lane.raw.Stats()
+		written += int64(stats.BytesWritten)
+		read += int64(stats.BytesRead)
+	}
+	return written, read
+}
+
+func (r *relay) close() {
+	for _, lane := range r.lanes {
+		lane.reset()
+	}
+	for _, local := range r.locals {
+		local.Close()
+	}
+	r.copies.Wait()
+}
+
+// privateSocket names a socket that only this user can reach.
+func privateSocket() (addr *net.UnixAddr, remove func(), err error) {
+	dir, err := os.MkdirTemp("", "weft-migrate-")
+	if err != nil {
+		return nil, nil, err
+	}
+	return &net.UnixAddr{Net: "unix", Name: filepath.Join(dir, "s")}, func() { os.RemoveAll(dir) }, nil
+}

@@ -1,0 +1,135 @@
+package qemu
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+)
+
+const pollInterval = 100 * time.Millisecond
+
+// follow watches the source until the guest and all its memory have left.
+func (d *departure) follow(ctx context.Context) error {
+	var (
+		carried    int64
+		moved      = time.Now()
+		handedOver bool
+		resuming   = d.plan.Resume
+	)
+	for ; ; d.source.pause(ctx, pollInterval) {
+		now, guest, err := d.source.look(ctx)
+		if err != nil {
+			return err
+		}
+		stopped := guest == guestLeaving || guest == guestLeft
+		if !stopped && !d.committed {
+			d.result.Running = guest == guestRunning // its owner may pause it meanwhile
+		}
+		if d.Progress != nil && now.RAM.Total > 0 {
+			d.Progress(now.progress())
+		}
+		resuming = resuming && now.Status == statusPaused
+		switch {
+		case now.Status == statusActive && d.Postcopy && !d.switching && d.result.Running && now.RAM.Passes > 1:
+			d.switching = true
+			err = d.source.do(ctx, "migrate-start-postcopy")
+		case (now.Status == statusDone || now.Status == statusPostcopy) && stopped:
+			if !handedOver {
+				d.result.Postcopy = d.result.Postcopy || now.Status == statusPostcopy
+				err, handedOver = d.handOver(ctx), true
+			}
+			if now.Status == statusDone {
+				return err
+			}
+		case now.Status == statusDone:
+			err = errors.New("something else restarted the source")
+		case now.over(), now.Status == statusPaused && !resuming:
+			err = d.explain(ctx, now)
+		}
+		if err != nil {
+			return err
+		}
+		if written, _ := d.relay.carried(); written != carried {
+			carried, moved = written, time.Now()
+		} else if time.Since(moved) > d.timeout {
+			return fmt.Errorf("the migration has stalled: no byte moved for %v", d.timeout)
+		}
+	}
+}
+
+// explain prefers the receiver's reason to the broken pipe that the source saw.
+func (d *departure) explain(ctx context.Context, now migration) error {
+	if now.Status == statusCanceled {
+		return errors.New("something else ended the source's migration")
+	}
+	select {
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	case <-time.After(2 * heartbeat):
+		return fmt.Errorf("the source's migration broke off: %q", cmp.Or(now.Error, now.Status))
+	}
+}
+
+// handOver gives the stopped source's guest to the destination.
+func (d *departure) handOver(ctx context.Context) error {
+	if _, err := d.control.ask(ctx, message{Kind: kindPrepare}); err != nil {
+		return err
+	}
+	// Looking again also keeps a commit from going to a link that is known to be dead.
+	switch _, guest, err := d.source.look(ctx); {
+	case err != nil:
+		return err
+	case guest != guestLeaving && guest != guestLeft:
+		return errors.New("something else restarted the source")
+	}
+	d.committed = true
+	commit := message{Kind: kindCommit, Run: d.result.Running, Postcopy: d.result.Postcopy}
+	if _, err := d.control.ask(context.WithoutCancel(ctx), commit); err != nil {
+		var abort *abortError
+		if errors.As(err, &abort) && abort.neverRan && !d.plan.Resume {
+			d.committed = false
+		}
+		return err
+	}
+	if at := d.source.Stopped(); d.result.Running && !at.IsZero() {
+		d.result.Downtime = time.Since(at)
+	}
+	return nil
+}
+
+// settle brings the source to rest after a failure, and restarts the guest if the
+// destination cannot have. The relay is closed, so QEMU is not blocked on it.
+func (d *departure) settle(ctx context.Context) (State, error) {
+	if !d.begun {
+		return d.found, nil
+	}
+	var (
+		state State
+		ended bool
+	)
+	err := d.source.await(ctx, "end its migration", func(now migration, guest string) (bool, error) {
+		switch {
+		case now.Status == statusPaused:
+			state = PostcopyPaused
+		case !now.over():
+			// A postcopy that is cancelled cannot be resumed, so it is left to find
+			// its sockets closed.
+			if !d.switching && !ended {
+				ended = true
+				return false, d.source.do(ctx, "migrate_cancel")
+			}
+		case d.committed:
+			state = InDoubt
+		case guest == guestRunning:
+			state = SourceRunning
+		case guest == guestLeft && d.result.Running:
+			return false, d.source.do(ctx, "cont")
+		case guest != guestLeaving:
+			state = SourceStopped
+		}
+		return state != Unknown, nil
+	})
+	return state, err
+}

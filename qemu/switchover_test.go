@@ -1,0 +1,176 @@
+package qemu
+
+import (
+	"io"
+	"net"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/weft/weft"
+	"github.com/weft/weft/internal/qemutest"
+)
+
+// A middle stands between the two ends. Its filter sees each message of the control
+// connection except pings, and returns false to break the link in its place.
+type middle struct {
+	filter func(m message) bool
+	frozen atomic.Bool // lanes carry nothing more
+}
+
+func (m *middle) start(t *testing.T, receiver string) (address string) {
+	ln, err := weft.Listen("rdma", "127.0.0.1:0")
+	must(t, err)
+	var workers sync.WaitGroup
+	t.Cleanup(func() { ln.Close(); workers.Wait() })
+	workers.Go(func() {
+		for control := true; ; control = false {
+			near, err := ln.Accept()
+			if err != nil {
+				return
+			}
+			far, err := weft.Dial("rdma", receiver)
+			if err != nil {
+				near.Close()
+				continue
+			}
+			for _, ends := range [][2]net.Conn{{near, far}, {far, near}} {
+				carry := m.carryLane
+				if control {
+					carry = m.carryControl
+				}
+				workers.Go(func() {
+					defer near.Close()
+					defer far.Close()
+					carry(ends[0], ends[1])
+				})
+			}
+		}
+	})
+	return ln.Addr().String()
+}
+
+func (m *middle) carryControl(to io.Writer, from io.Reader) {
+	for {
+		msg, err := readMessage(from)
+		if err != nil || msg.Kind != kindPing && m.filter != nil && !m.filter(msg) {
+			return
+		}
+		_ = writeMessage(to, msg) // the other direction first passes on the last words of whoever left
+	}
+}
+
+func (m *middle) carryLane(to io.Writer, from io.Reader) {
+	for !m.frozen.Load() {
+		if _, err := io.CopyN(oneShot{to}, from, 1<<16); err != nil {
+			return
+		}
+	}
+	for m.frozen.Load() {
+		time.Sleep(10 * time.Millisecond)
+	}
+}
+
+// oneShot hides ReadFrom.
+type oneShot struct{ io.Writer }
+
+// The link breaks in place of each message in turn.
+func TestLinkBreaksAtEveryStep(t *testing.T) {
+	slow(t)
+	for i, step := range []struct {
+		lost    string
+		state   State // Unknown if the sender succeeds
+		started bool  // the destination runs
+	}{
+		{"offer", SourceRunning, false}, {"answer to offer", SourceRunning, false},
+		{"start", SourceRunning, false}, {"answer to start", SourceRunning, false},
+		{"prepare", SourceRunning, false}, {"answer to prepare", SourceRunning, false},
+		{"commit", InDoubt, false}, {"answer to commit", InDoubt, true},
+		{"done", Unknown, true},
+	} {
+		t.Run(step.lost, func(t *testing.T) {
+			guest := qemutest.Guest{MiB: 2}
+			source, destination := guest.Source(t), guest.Destination(t)
+			call := receive(t, &Receiver{QMP: destination.QMP}, "rdma", "127.0.0.1:0")
+			var seen atomic.Int32
+			link := middle{filter: func(message) bool { return int(seen.Add(1)) <= i }}
+			s := &Sender{QMP: source.QMP}
+			_, err := s.Send(t.Context(), "rdma", link.start(t, call.address))
+			if step.state == Unknown {
+				must(t, err)
+			} else {
+				wantState(t, err, step.state, "")
+			}
+			if i < 3 {
+				// The destination is untouched, and the receiver takes another try.
+				_, err = s.Send(t.Context(), "rdma", call.address)
+				must(t, err)
+				step.started = true
+			}
+			if _, err := call.wait(); (err == nil) != step.started {
+				t.Errorf("the receiver says %v", err)
+			}
+			if step.started {
+				qemutest.CheckMoved(source, destination)
+				return
+			}
+			if step.state == InDoubt {
+				if status := source.Status(); status != guestLeft {
+					t.Fatalf("the source is %q", status)
+				}
+				source.Do("cont", "{}")
+			}
+			source.CheckRuns()
+			destination.CheckNeverRan()
+		})
+	}
+}
+
+func TestDestinationDiesAfterLoading(t *testing.T) {
+	slow(t)
+	source, destination := small.Source(t), small.Destination(t)
+	call := receive(t, &Receiver{QMP: destination.QMP}, "rdma", "127.0.0.1:0")
+	link := middle{filter: func(m message) bool {
+		if m.Kind == kindCommit {
+			_ = destination.Process.Kill()
+			<-call.done // it has said that the guest never ran
+		}
+		return true
+	}}
+	_, err := (&Sender{QMP: source.QMP}).Send(t.Context(), "rdma", link.start(t, call.address))
+	wantState(t, err, SourceRunning, "QEMU has exited")
+	source.CheckRuns()
+}
+
+func TestLanesStallWhileControlLives(t *testing.T) {
+	slow(t)
+	source, destination := small.Source(t), small.Destination(t)
+	call := receive(t, &Receiver{QMP: destination.QMP}, "rdma", "127.0.0.1:0")
+	var link middle
+	defer link.frozen.Store(false)
+	s := neverConverges(source)
+	s.Timeout, s.Progress = 2*time.Second, func(p Progress) { link.frozen.Store(p.Remaining < p.Total || link.frozen.Load()) }
+	_, err := s.Send(t.Context(), "rdma", link.start(t, call.address))
+	wantState(t, err, SourceRunning, "no byte moved")
+	source.CheckRuns()
+}
+
+func TestPostcopyBreaksAtTheCommit(t *testing.T) {
+	slow(t)
+	source, destination := small.Source(t), small.Destination(t)
+	destination.NeedPostcopy()
+	call := receive(t, &Receiver{QMP: destination.QMP}, "rdma", "127.0.0.1:0")
+	link := middle{filter: func(m message) bool { return m.Kind != kindCommit }}
+	s := neverConverges(source)
+	s.Postcopy = true
+	_, err := s.Send(t.Context(), "rdma", link.start(t, call.address))
+	wantState(t, err, PostcopyPaused, "")
+	destination.CheckNeverRan()
+
+	_, err = (&Sender{QMP: source.QMP}).Send(t.Context(), "rdma", call.address)
+	must(t, err)
+	_, err = call.wait()
+	must(t, err)
+	qemutest.CheckMoved(source, destination)
+}

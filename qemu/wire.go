@@ -1,0 +1,131 @@
+package qemu
+
+import (
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"time"
+)
+
+const (
+	version    = 1
+	maxMessage = 4 << 10
+)
+
+// A kind is a step of the protocol. The sender asks, and the receiver answers each
+// question with kindOK or gives up.
+type kind string
+
+const (
+	kindOffer   kind = "offer"   // opens the control connection
+	kindJoin    kind = "join"    // opens a lane, which then carries only QEMU's bytes
+	kindStart   kind = "start"   // connect the lanes to the destination
+	kindPrepare kind = "prepare" // the source has stopped: answer once the destination could run
+	kindCommit  kind = "commit"  // the guest is the destination's
+	kindDone    kind = "done"    // all memory has arrived; has no answer
+	kindOK      kind = "ok"
+	kindPing    kind = "ping"
+	kindAbort   kind = "abort"
+)
+
+// A message is JSON after a big-endian length of four bytes.
+type message struct {
+	Kind     kind          `json:"kind"`
+	Plan     plan          `json:"plan,omitzero"`      // offer
+	Token    string        `json:"token,omitzero"`     // the answer to an offer, and join
+	Run      bool          `json:"run,omitzero"`       // commit: start the guest
+	Postcopy bool          `json:"postcopy,omitzero"`  // commit
+	Downtime time.Duration `json:"downtime,omitzero"`  // done
+	Reason   string        `json:"reason,omitzero"`    // abort
+	NeverRan bool          `json:"never_ran,omitzero"` // abort: the destination has not been started, and will not be
+}
+
+// A plan is what both QEMUs must agree on.
+type plan struct {
+	Version      int      `json:"version"`
+	Channels     int      `json:"channels"`
+	Postcopy     bool     `json:"postcopy,omitzero"`
+	Resume       bool     `json:"resume,omitzero"`
+	Capabilities []string `json:"capabilities,omitempty"` // those of mirrored that the source has on
+	Compression  string   `json:"compression,omitzero"`   // of multifd
+}
+
+func (p plan) multifd() bool { return p.Channels > 1 }
+
+// lanes counts QEMU's connections. Multifd's come on top of the main one.
+func (p plan) lanes() int {
+	if p.multifd() {
+		return p.Channels + 1
+	}
+	return 1
+}
+
+func (p plan) check() error {
+	switch {
+	case p.Version != version:
+		return fmt.Errorf("the sender speaks version %d of the protocol and the receiver %d: use the same weft at both ends", p.Version, version)
+	case p.Channels < 1 || p.Channels > MaxChannels:
+		return fmt.Errorf("%d channels: want 1 to %d", p.Channels, MaxChannels)
+	case p.multifd() && (p.Postcopy || p.Resume):
+		return errors.New("postcopy takes one channel, since QEMU does not combine it safely with multifd")
+	}
+	for _, name := range p.Capabilities {
+		if !slices.Contains(mirrored, name) {
+			return fmt.Errorf("the capability %.40q is not the sender's to choose", name)
+		}
+	}
+	return nil
+}
+
+func writeMessage(w io.Writer, m message) error {
+	m.Reason = fmt.Sprintf("%.600s", m.Reason) // fits even if every character is escaped
+	body, err := json.Marshal(m)
+	if err == nil {
+		_, err = w.Write(append(binary.BigEndian.AppendUint32(nil, uint32(len(body))), body...))
+	}
+	return err
+}
+
+var errStranger = errors.New("the peer is not weft migrate, or only one end uses TLS")
+
+// readMessage reads no further than the message.
+func readMessage(r io.Reader) (m message, err error) {
+	var head [4]byte
+	if _, err := io.ReadFull(r, head[:]); err != nil {
+		return m, err
+	}
+	size := binary.BigEndian.Uint32(head[:])
+	if size > maxMessage {
+		return m, errStranger
+	}
+	body := make([]byte, size)
+	if _, err := io.ReadFull(r, body); err != nil {
+		return m, err
+	}
+	if json.Unmarshal(body, &m) != nil {
+		return message{}, errStranger
+	}
+	return m, nil
+}
+
+// An abortError is the peer's reason for giving up.
+type abortError struct {
+	reason   string
+	neverRan bool
+}
+
+func (e *abortError) Error() string { return fmt.Sprintf("the other end gave up: %q", e.reason) }
+
+// expect returns nil if m is of the kind wanted.
+func (m message) expect(want kind) error {
+	switch m.Kind {
+	case want:
+		return nil
+	case kindAbort:
+		return &abortError{m.Reason, m.NeverRan}
+	}
+	return fmt.Errorf("the other end sent %.40q in place of %q", m.Kind, want)
+}
