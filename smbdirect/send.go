@@ -48,6 +48,7 @@ func (c *Conn) write(ctx context.Context, message []byte, token uint32, invalida
 	err := c.link.Wait(ctx, c.writable)
 	out.waiting--
 	if err := cmp.Or(c.sendErr(), err); err != nil {
+		c.flush() // what was left for this message to carry
 		return err
 	}
 	out.rest, out.owned, out.token, out.invalidates = message, true, token, invalidates
@@ -85,7 +86,7 @@ func (c *Conn) flush() {
 	}
 	if len(out.rest) == 0 {
 		owed := c.timers.answerDue || c.timers.probeDue || c.credits.low() && c.backlog < readAhead
-		if owed && c.canSend() {
+		if owed && out.waiting == 0 && c.canSend() { // a waiting writer has more use for the credit
 			c.send(nil, 0)
 		}
 		return

@@ -1,0 +1,245 @@
+package smb
+
+import (
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"net/netip"
+	"slices"
+	"syscall"
+	"testing"
+
+	"github.com/weft/weft/internal/bulk"
+	"github.com/weft/weft/internal/leak"
+	"github.com/weft/weft/rdma"
+	"github.com/weft/weft/rdma/rdmatest"
+	"github.com/weft/weft/smbdirect"
+)
+
+func fake(t *testing.T, cfg rdmatest.FakeConfig) Options {
+	f := rdmatest.NewFake(cfg)
+	t.Cleanup(func() { must(t, errors.Join(f.Misuse(), f.Leaks())) })
+	return Options{Providers: []rdma.Provider{f}}
+}
+
+func expose(t *testing.T, c *smbdirect.Conn, parts ...[]byte) (list []smbdirect.Descriptor) {
+	for _, part := range parts {
+		r, err := c.Register(part, rdma.AccessRemoteRead|rdma.AccessRemoteWrite|rdma.AccessRemoteInvalidate)
+		must(t, err)
+		list = append(list, smbdirect.Describe(r))
+	}
+	return list
+}
+
+func TestCompoundWithUnevenDescriptors(t *testing.T) {
+	leak.Check(t)
+	client, server := newBench(t, "rdma", Options{}).dial()
+	source, target := noise(1<<20), make([]byte, 1<<20)
+	from, to := expose(t, client, source[:0xfffc0], source[0xfffc0:]), expose(t, client, target[:0xfffc0], target[0xfffc0:])
+	signed := newPacket(commandEcho, 3, 68).with(atFlags, flagSigned)
+	must(t, client.Write(t.Context(), compound(
+		writeRequest(1, source[:1<<20-3]).through(channelRDMA, from...), readRequest(2, 1<<20).through(channelInvalidate, to...), signed)))
+	got, err := split(nil, server.receive())
+	must(t, err)
+	want, _ := split(nil, compound(writeRequest(1, source[:1<<20-3]), readRequest(2, 1<<20), signed))
+	same(t, "WRITE", got[0][headerSize+2:], want[0][headerSize+2:])
+	same(t, "READ", got[1][headerSize:requestSize], want[1][headerSize:requestSize])
+	same(t, "the signed neighbour", got[2], signed)
+
+	data, written := noise(1<<20-5), newPacket(commandWrite, 1, 80)
+	server.send(compound(written, readResponse(2, data), signed))
+	m := receive(t, client)
+	same(t, "the response", m.Bytes(), compound(written, readResponse(2, nil).with(atReadDataRemaining, uint32(len(data))), signed))
+	same(t, "the data", target, append(data, 0, 0, 0, 0, 0))
+	if m.Invalidated() != to[0].Token {
+		t.Errorf("token %#x was invalidated, not %#x", m.Invalidated(), to[0].Token)
+	}
+}
+
+func TestInterimResponseAndCancel(t *testing.T) {
+	client, server := newBench(t, "rdma", fake(t, rdmatest.FakeConfig{})).dial()
+	to := expose(t, client, make([]byte, 100))
+	cancel := newPacket(commandCancel, 7, 68)
+	must(t, client.Write(t.Context(), readRequest(7, 100).through(channelInvalidate, to...)))
+	must(t, client.Write(t.Context(), cancel))
+	server.receive()
+	same(t, "CANCEL", server.receive(), cancel)
+	for _, step := range []struct{ status, token uint32 }{{statusPending, 0}, {statusCancelled, to[0].Token}} {
+		response := errorResponse(commandRead, 7, step.status).with(atFlags, flagAsync)
+		server.send(response)
+		m := receive(t, client)
+		if same(t, "the response", m.Bytes(), response); m.Invalidated() != step.token {
+			t.Errorf("status %#x invalidated %#x", step.status, m.Invalidated())
+		}
+	}
+}
+
+func TestBadMessageEndsOnlyItsConnection(t *testing.T) {
+	b := newBench(t, "rdma", Options{})
+	bystander, itsServer := b.dial()
+	for text, script := range map[string]func(d smbdirect.Descriptor) (request, response []byte){
+		"is signed and names": func(d smbdirect.Descriptor) (_, _ []byte) {
+			return readRequest(1, 9).through(channelRDMA, d).with(atFlags, flagSigned), nil
+		},
+		"unsupported channel 3": func(d smbdirect.Descriptor) (_, _ []byte) { return readRequest(1, 9).through(3, d), nil },
+		"no list of buffer":     func(smbdirect.Descriptor) (_, _ []byte) { return readRequest(1, 9).through(channelRDMA), nil },
+		"descriptors cover 64":  func(d smbdirect.Descriptor) (_, _ []byte) { return readRequest(1, 65).through(channelRDMA, d), nil },
+		"above the negotiated":  func(d smbdirect.Descriptor) (_, _ []byte) { return readRequest(1, 9<<20).through(channelRDMA, d), nil },
+		"in a packet of 127": func(d smbdirect.Descriptor) (_, _ []byte) {
+			return readRequest(1, 9).through(channelRDMA, d)[:127], nil
+		},
+		"offset 68": func(smbdirect.Descriptor) (_, _ []byte) { return readRequest(1, 9).with(atNextCommand, 68), nil },
+		"ID of a request in flight": func(d smbdirect.Descriptor) (_, _ []byte) {
+			return compound(readRequest(1, 9).through(channelRDMA, d), readRequest(1, 9).through(channelRDMA, d)), nil
+		},
+		"fetching the data of WRITE 1": func(d smbdirect.Descriptor) (_, _ []byte) {
+			d.Offset += 60
+			return writeRequest(1, noise(9)).through(channelRDMA, d), nil
+		},
+		"with 10 bytes, where 9": func(d smbdirect.Descriptor) (_, _ []byte) {
+			return readRequest(1, 9).through(channelRDMA, d), readResponse(1, noise(10))
+		},
+		"backend signed": func(d smbdirect.Descriptor) (_, _ []byte) {
+			return readRequest(1, 9).through(channelRDMA, d), readResponse(1, noise(9)).with(atFlags, flagSigned)
+		},
+	} {
+		client, server := b.dial()
+		request, response := script(expose(t, client, make([]byte, 64))[0])
+		if must(t, client.Write(t.Context(), request)); response != nil {
+			server.receive()
+			server.send(response)
+		}
+		b.await(t, text)
+		if _, err := client.ReadMessage(t.Context()); err == nil {
+			t.Errorf("%s: the client got a response", text)
+		}
+		if _, err := server.next(); err == nil {
+			t.Errorf("%s: the backend got the request", text)
+		}
+	}
+	sealed := append([]byte("\xfdSMB"), noise(300_000)...)
+	must(t, bystander.Write(t.Context(), sealed))
+	same(t, "an encrypted request", itsServer.receive(), sealed)
+	itsServer.send(sealed)
+	same(t, "an encrypted response", receive(t, bystander).Bytes(), sealed)
+}
+
+func TestAllow(t *testing.T) {
+	options := fake(t, rdmatest.FakeConfig{})
+	options.Allow = []netip.Prefix{netip.MustParsePrefix("192.0.2.0/28")}
+	b := newBench(t, "rdma", options)
+	for source, allowed := range map[string]bool{"192.0.2.15": true, "192.0.2.16": false} {
+		dialer := smbdirect.Dialer{Providers: options.Providers, LocalAddr: &net.IPAddr{IP: net.ParseIP(source)}}
+		c, err := dialer.DialConn(t.Context(), "rdma", b.address)
+		if err == nil {
+			c.Close()
+		}
+		if allowed && err != nil || !allowed && !errors.Is(err, syscall.ECONNREFUSED) {
+			t.Errorf("from %s: %v", source, err)
+		}
+	}
+	b.await(t, "--allow")
+}
+
+func TestDrainFinishesWhatWasBegun(t *testing.T) {
+	b := newBench(t, "rdma", Options{})
+	client, server := b.dial()
+	target := make([]byte, 9)
+	must(t, client.Write(t.Context(), readRequest(1, 9).through(channelRDMA, expose(t, client, target)...)))
+	server.receive()
+	go b.stop()
+	server.send(readResponse(1, noise(9)))
+	receive(t, client)
+	same(t, "the data", target, noise(9))
+}
+
+// Whatever the Connector makes direct, the Gateway must make ordinary again.
+func TestChainIsTransparent(t *testing.T) {
+	leak.Check(t)
+	for seed := range uint64(12) {
+		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			r := rand.New(rand.NewPCG(seed, 0))
+			options := fake(t, rdmatest.FakeConfig{Seed: seed, Caps: rdmatest.DrawCaps(seed)})
+			options.Memory, options.Transport = 2*bulk.Size(maxMessage), smbdirect.Config{Credits: 2 + r.IntN(2), MaxMessage: 128 << 10}
+			b, connector := newBench(t, "rdma", options), &Connector{Options: Options{Memory: options.Memory}}
+			client, server, _ := b.chain(connector, 0x0311)
+			var id, direct uint64
+			for range 6 {
+				var requests, responses []packet
+				for range 1 + r.IntN(4) {
+					id++
+					switch data := noise(1 + r.IntN(2*maxInline)); r.IntN(4) {
+					case 0:
+						requests, responses = append(requests, writeRequest(id, data)), append(responses, newPacket(commandWrite, id, 80))
+					case 1:
+						requests, responses = append(requests, readRequest(id, len(data))), append(responses, errorResponse(commandRead, id, statusCancelled))
+					default:
+						asked := len(data) + r.IntN(9)
+						requests, responses = append(requests, readRequest(id, asked)), append(responses, readResponse(id, data))
+						if asked > maxInline {
+							direct += uint64(len(data))
+						}
+					}
+				}
+				client.send(compound(requests...))
+				got, err := split(nil, server.receive())
+				must(t, err)
+				want, _ := split(nil, compound(requests...))
+				for i, p := range want {
+					if p.command() == commandRead { // what follows is unused
+						p, got[i] = p[:requestSize].with(atNextCommand, 0), got[i][:requestSize].with(atNextCommand, 0)
+					}
+					same(t, "a request", got[i], p)
+				}
+				interim := errorResponse(requests[0].command(), requests[0].id(), statusPending).with(atFlags, flagAsync)
+				slices.Reverse(responses)
+				for _, message := range [][]byte{interim, compound(responses...)} {
+					server.send(message)
+					same(t, "a response", client.receive(), message)
+				}
+			}
+			if ours, theirs := connector.Stats(), b.gateway.Stats(); ours.DirectReadBytes != direct || theirs.Transport.WriteBytes != direct {
+				t.Errorf("%d bytes should have been placed: %+v, %+v", direct, ours, theirs)
+			}
+			server.Close()
+			if _, err := client.next(); err == nil {
+				t.Error("the client outlived its server")
+			}
+		})
+	}
+}
+
+func TestConnectorLeavesAloneWhatItMust(t *testing.T) {
+	for dialect, flags := range map[uint32]uint32{0x0210: 0, 0x0311: flagSigned} {
+		b := newBench(t, "rdma", Options{Transport: smbdirect.Config{MaxMessage: 128 << 10}})
+		client, server, connector := b.chain(new(Connector), dialect)
+		request := writeRequest(1, noise(100_000)).with(atFlags, flags)
+		client.send(request)
+		if same(t, "WRITE", server.receive(), request); b.gateway.Stats().DirectWriteBytes > 0 {
+			t.Errorf("dialect %#x: the WRITE was rewritten", dialect)
+		}
+		client.send(writeRequest(2, noise(128<<10)).with(atFlags, flags))
+		connector.await(t, "too large for the server")
+	}
+}
+
+func FuzzRequests(f *testing.F) {
+	d := smbdirect.Descriptor{Length: 9}
+	f.Add(compound(writeRequest(1, noise(9)).through(channelRDMA, d), readRequest(2, 9).through(channelInvalidate, d, d)))
+	f.Fuzz(func(t *testing.T, message []byte) {
+		packets, _ := split(nil, message)
+		if len(packets) > 0 {
+			same(t, "the packets together", slices.Concat(packets...), message)
+		}
+		for _, p := range packets {
+			var tr transfer
+			if p.direct() && tr.parse(p, 1<<20) == nil && (tr.length > 1<<20 || len(tr.descriptors) == 0) {
+				t.Errorf("%x became %+v", []byte(p), tr)
+			}
+			if p.hasReadData() {
+				_, _ = p.part(readResponseSize, int(p[atReadDataOffset]), le.Uint32(p[atLength:])) // must not panic
+			}
+		}
+	})
+}

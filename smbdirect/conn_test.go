@@ -1,0 +1,241 @@
+package smbdirect
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/weft/weft/internal/leak"
+	"github.com/weft/weft/internal/race"
+	"github.com/weft/weft/rdma"
+	"github.com/weft/weft/rdma/rdmatest"
+)
+
+func expect(ctx context.Context, c *Conn, want []byte) error {
+	m, err := c.ReadMessage(ctx)
+	if err != nil {
+		return err
+	}
+	defer m.Release()
+	if !bytes.Equal(m.Bytes(), want) {
+		return fmt.Errorf("got %d bytes that differ from the %d sent", len(m.Bytes()), len(want))
+	}
+	return nil
+}
+
+// flood sends the sizes both ways at once.
+func flood(t *testing.T, a, b *Conn, sizes []int) {
+	ctx := bounded(t)
+	var running sync.WaitGroup
+	for _, c := range []*Conn{a, b} {
+		for _, step := range []func([]byte) error{
+			func(m []byte) error { return c.Write(ctx, m) },
+			func(m []byte) error { return expect(ctx, c, m) },
+		} {
+			running.Go(func() {
+				for _, size := range sizes {
+					if err := step(noise(size)); err != nil {
+						t.Error(err)
+						return
+					}
+				}
+			})
+		}
+	}
+	running.Wait()
+}
+
+func TestFloodWithFewCredits(t *testing.T) {
+	leak.Check(t)
+	for seed := range uint64(60) {
+		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			r := rand.New(rand.NewPCG(seed, 0))
+			draw := func() Config { return Config{Credits: 2 + r.IntN(2), FragmentSize: minReceiveSize + r.IntN(400)} }
+			a, b := pair(t, "rdma", newFake(t, rdmatest.FakeConfig{Seed: seed, Caps: rdmatest.DrawCaps(seed)}), draw(), draw())
+			sizes := make([]int, 40)
+			for i := range sizes {
+				sizes[i] = 1 + r.IntN(1<<r.IntN(12))
+			}
+			flood(t, a, b, sizes)
+			must(t, a.Close())
+			if _, err := b.ReadMessage(bounded(t)); err != io.EOF {
+				t.Errorf("after the peer's Close: %v", err)
+			}
+		})
+	}
+}
+
+func TestGrantsDoNotEchoForEver(t *testing.T) {
+	for target := minCredits; target < 300; target++ {
+		if k := (credits{theirs: target - 1, target: target}); k.low() {
+			t.Errorf("with %d credits, one empty message calls for another", target)
+		}
+	}
+}
+
+func TestSizesAroundLimits(t *testing.T) {
+	leak.Check(t)
+	for _, network := range hostNetworks() {
+		a, b := pair(t, network, nil, Config{}, Config{})
+		sizes := []int{defaultMaxMessage}
+		for _, limit := range []int{2, smallestBuffer, defaultFragmentSize - dataOffset, smallMessage, 44 << 10, defaultCredits * (defaultFragmentSize - dataOffset)} {
+			sizes = append(sizes, limit-1, limit, limit+1)
+		}
+		flood(t, a, b, sizes)
+		for _, size := range []int{0, defaultMaxMessage + 1} {
+			if err := a.Write(bounded(t), make([]byte, size)); !errors.Is(err, syscall.EMSGSIZE) {
+				t.Errorf("writing %d bytes: %v", size, err)
+			}
+		}
+	}
+}
+
+func TestSlowReaderBoundsMemoryAndStillWrites(t *testing.T) {
+	cfg := Config{Credits: 4, MaxMessage: minFragmentedSize}
+	a, b := pair(t, "rdma", newFake(t, rdmatest.FakeConfig{}), cfg, cfg)
+	message, sent := noise(100_000), 0
+	for ; sent < 100; sent++ { // until a Write is cut short, and the next sends nothing
+		ctx, cancel := context.WithTimeout(bounded(t), 100*time.Millisecond)
+		err := a.Write(ctx, message)
+		if cancel(); err != nil && b.Stats().MessagesIn >= readAhead/minFragmentedSize {
+			break
+		} else if err != nil {
+			sent--
+		}
+	}
+	if sent*len(message) > readAhead+2*cfg.MaxMessage {
+		t.Fatalf("%d messages were taken unread", sent)
+	}
+	must(t, b.Write(bounded(t), message[:40_000]))
+	must(t, expect(bounded(t), a, message[:40_000]))
+	closed := make(chan error)
+	go func() { closed <- a.Close() }()
+	for range sent {
+		must(t, expect(bounded(t), b, message))
+	}
+	must(t, <-closed)
+	if _, err := b.ReadMessage(bounded(t)); err != io.EOF {
+		t.Errorf("after the last message: %v", err)
+	}
+}
+
+func TestUnevenDescriptorsAndInvalidation(t *testing.T) {
+	for _, network := range append(hostNetworks(), "fake") {
+		t.Run(network, func(t *testing.T) {
+			var providers []rdma.Provider
+			if network == "fake" {
+				providers = newFake(t, rdmatest.FakeConfig{})
+			}
+			client, server := pair(t, network, providers, Config{}, Config{})
+			access := rdma.AccessRemoteRead | rdma.AccessRemoteWrite
+			if client.Limits().Invalidate {
+				access |= rdma.AccessRemoteInvalidate
+			}
+			theirs, list := noise(1<<20), []Descriptor{{}}
+			for _, part := range [][]byte{theirs[:0xfffc0], theirs[0xfffc0:]} {
+				r, err := client.Register(part, access)
+				must(t, err)
+				list = append(list, Describe(r))
+			}
+			ours, err := server.Register(make([]byte, 1<<20+1), 0)
+			must(t, err)
+			must(t, server.ReadRemote(ours.Slice(0, 1<<20), list))
+			if !bytes.Equal(ours.Data[:1<<20], noise(1<<20)) {
+				t.Error("the Read changed the data")
+			}
+			if err := server.ReadRemote(ours.Slice(0, 1<<20+1), list); !errors.Is(err, rdma.ErrInvalid) {
+				t.Errorf("reading beyond the descriptors: %v", err)
+			}
+			want := noise(1<<20 - 1)
+			must(t, server.WriteRemote(ours.Slice(0, copy(ours.Data, want)), list))
+			must(t, server.WriteInvalidate(bounded(t), noise(20_000), list[1].Token))
+			m, err := client.ReadMessage(bounded(t))
+			must(t, err)
+			if !bytes.HasPrefix(theirs, want) || m.Invalidated() != list[1].Token {
+				t.Errorf("the Write changed the data, or token %#x was invalidated", m.Invalidated())
+			}
+			if network != "fake" { // which would call it misuse
+				if err := server.ReadRemote(ours.Slice(0, 8), list); !errors.Is(err, syscall.ECONNRESET) {
+					t.Errorf("reading through an invalidated token: %v", err)
+				}
+			}
+		})
+	}
+}
+
+func TestCutFreesEveryCaller(t *testing.T) {
+	leak.Check(t)
+	for seed := range uint64(20) {
+		cfg := Config{Credits: 3, FragmentSize: 256}
+		a, b := pair(t, "rdma", newFake(t, rdmatest.FakeConfig{Seed: seed, CutAfter: 20 + int(seed)}), cfg, cfg)
+		if err := a.Write(bounded(t), noise(100_000)); !errors.Is(err, syscall.ECONNRESET) {
+			t.Errorf("seed %d: Write: %v", seed, err)
+		}
+		if _, err := b.ReadMessage(bounded(t)); !errors.Is(err, syscall.ECONNRESET) {
+			t.Errorf("seed %d: ReadMessage: %v", seed, err)
+		}
+	}
+}
+
+func TestMessagesAllocateNothing(t *testing.T) {
+	if race.Enabled {
+		t.Skip("the race detector empties pools")
+	}
+	for _, network := range hostNetworks() {
+		a, b := pair(t, network, nil, Config{}, Config{})
+		message := noise(20_000)
+		if n := testing.AllocsPerRun(500, func() {
+			must(t, a.Write(context.Background(), message))
+			must(t, expect(context.Background(), b, message))
+		}); n > 0 {
+			t.Errorf("%s: %v allocations for a message", network, n)
+		}
+	}
+}
+
+// named is a provider under another name, which notes the ports that it is asked for.
+type named struct {
+	rdma.Provider
+	name  string
+	ports *[]uint16
+}
+
+func (p named) Name() string { return p.name }
+
+func (p named) Resolve(ctx context.Context, route rdma.Route, cfg rdma.Config) (rdma.Outgoing, error) {
+	*p.ports = append(*p.ports, route.Remote.Port)
+	return p.Provider.Resolve(ctx, route, cfg)
+}
+
+func TestDefaultPorts(t *testing.T) {
+	for _, test := range []struct {
+		name, listen, tried string
+		immediate           bool
+	}{
+		{"verbs", ":445", "[445]", true},
+		{"verbs", "", "[445]", true},
+		{"verbs", ":5445", "[445 5445]", true},
+		{"verbs", "", "[445 5445]", false}, // an iWARP card
+		{"iwarp", "", "[5445]", false},
+	} {
+		var ports []uint16
+		fake := newFake(t, rdmatest.FakeConfig{Caps: rdma.Caps{Gather: 1, Immediate: test.immediate}})[0]
+		providers := []rdma.Provider{named{fake, test.name, &ports}}
+		ln, err := (&ListenConfig{Providers: providers}).Listen(bounded(t), "rdma", test.listen)
+		must(t, err)
+		c, err := (&Dialer{Providers: providers}).DialConn(bounded(t), test.name, "::1")
+		must(t, err)
+		if fmt.Sprint(ports) != test.tried || c.RemoteAddr().(*net.TCPAddr).Port != int(ports[len(ports)-1]) {
+			t.Errorf("%+v: tried %v and reached %v", test, ports, c.RemoteAddr())
+		}
+		must(t, errors.Join(c.Close(), ln.Close()))
+	}
+}
