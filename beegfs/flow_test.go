@@ -206,6 +206,6 @@ func TestFlowReceiveTimeout(t *testing.T) {
 		server.link.Unlock()
 	}
 	send(t, server, make([]byte, 2*8192))
-	_, err := io.ReadFull(client, make([]byte, 2*8192))
+	_, err := io.ReadFull(client, make([]byte, 2*8192+1)) // what had arrived is not lost
 	wantErr(t, err, syscall.ECONNRESET, os.ErrDeadlineExceeded)
 }

@@ -1,0 +1,92 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/weft/weft/beegfs"
+	"github.com/weft/weft/internal/beegfsping"
+)
+
+func newBeeGFSCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "beegfs",
+		Short:   "Check BeeGFS servers over RDMA",
+		Example: "  weft beegfs ping storage01:8003 --auth-file /etc/beegfs/conn.auth",
+		Args:    cobra.NoArgs,
+		RunE:    func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
+	}
+	cmd.AddCommand(newBeeGFSPingCommand())
+	return cmd
+}
+
+func newBeeGFSPingCommand() *cobra.Command {
+	var (
+		provider providerFlag
+		options  beegfsping.Options
+		config   string
+		timeout  time.Duration
+		asJSON   bool
+	)
+	cmd := &cobra.Command{
+		Use:   "ping HOST:PORT",
+		Short: "Ask a metadata or storage server for a heartbeat over RDMA",
+		Long: `Ping connects to a BeeGFS server over RDMA, authenticates and asks for a heartbeat.
+It prints the node, the route and the round trip, or the step that failed. It never
+falls back to BeeGFS's TCP transport. Storage servers listen on port 8003, which is
+the default, and metadata servers on 8005.`,
+		Example: `  # Check a storage server, on an RDMA device only
+  weft beegfs ping storage01:8003 --auth-file /etc/beegfs/conn.auth --provider verbs
+
+  # Check a metadata server with the client's own settings
+  weft beegfs ping meta01:8005 --config /etc/beegfs/beegfs-client.conf`,
+		Args: func(cmd *cobra.Command, args []string) error {
+			if len(args) != 1 {
+				return fmt.Errorf("name one server as HOST:PORT; see \"%s --help\"", cmd.CommandPath())
+			}
+			return nil
+		},
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if timeout <= 0 {
+				return errors.New("--timeout must be positive")
+			}
+			port := beegfs.StoragePort
+			if config != "" {
+				cfg, err := beegfs.ReadClientConfig(config)
+				if err != nil {
+					return fmt.Errorf("reading the configuration: %w", err)
+				}
+				port += cfg.PortShift
+				options.Dialer = cfg.Storage.Dialer
+				options.Dialer.KeyType = beegfs.KeyRegister // the file's is for the kernel
+				if !cfg.DisableAuthentication {
+					options.AuthFile = cmp.Or(options.AuthFile, cfg.AuthFile)
+				}
+			}
+			ctx, cancel := context.WithTimeout(cmd.Context(), timeout)
+			defer cancel()
+			result, err := beegfsping.Ping(ctx, provider.network(), withPort(args[0], port), options)
+			switch {
+			case err != nil:
+				return err
+			case asJSON:
+				return writeJSON(cmd.OutOrStdout(), result)
+			}
+			_, err = fmt.Fprint(cmd.OutOrStdout(), result)
+			return err
+		},
+	}
+	provider.register(cmd)
+	flags := cmd.Flags()
+	flags.StringVar(&options.AuthFile, "auth-file", "", "authenticate with the shared secret in `FILE`, the cluster's connAuthFile")
+	flags.IntVar(&options.AuthVersion, "auth-version", 0, "hash the secret as BeeGFS `VERSION` 7 or 8 does (default: try 8, then 7)")
+	flags.StringVar(&config, "config", "", "take the secret, buffers, timeouts and type of service from this beegfs-client.conf `FILE`")
+	flags.DurationVar(&timeout, "timeout", 15*time.Second, "give up after this long")
+	flags.BoolVar(&asJSON, "json", false, "print the result as JSON")
+	return cmd
+}

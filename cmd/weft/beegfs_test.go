@@ -1,0 +1,90 @@
+package main
+
+import (
+	"bytes"
+	"encoding/json"
+	"io"
+	"net"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/weft/weft/beegfs"
+	"github.com/weft/weft/internal/beegfsping"
+	"github.com/weft/weft/internal/beegfswire"
+)
+
+// beegfsServer hangs up on a wrong secret, as BeeGFS does, and otherwise sends answer.
+func beegfsServer(t *testing.T, hash uint64, answer []byte) string {
+	ln, err := new(beegfs.ListenConfig).Listen(t.Context(), "iwarp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { ln.Close() })
+	serve := func(c net.Conn) {
+		defer c.Close()
+		for _, want := range [][]byte{beegfswire.Authenticate(hash), beegfswire.Message(beegfswire.TypeHeartbeatRequest, nil)} {
+			got := make([]byte, 64)[:len(want)]
+			if n, _ := c.Read(got); !bytes.Equal(got[:n], want) && len(want) > beegfswire.HeaderSize {
+				if n > beegfswire.HeaderSize {
+					_, _ = c.Read(got) // the hang-up comes with the next message
+				}
+				return
+			}
+		}
+		_, _ = c.Write(answer)
+		_, _ = io.Copy(io.Discard, c)
+	}
+	go func() {
+		for c, err := ln.Accept(); err == nil; c, err = ln.Accept() {
+			go serve(c)
+		}
+	}()
+	return ln.Addr().String()
+}
+
+func TestBeeGFSPing(t *testing.T) {
+	dir := t.TempDir()
+	file := func(name, text string) string {
+		path := filepath.Join(dir, name)
+		if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
+			t.Fatal(err)
+		}
+		return path
+	}
+	secret := []byte("open sesame\n")
+	auth := "--auth-file=" + file("auth", string(secret))
+	beat := beegfswire.Message(beegfswire.TypeHeartbeat, []byte(strings.Repeat("\x00", 16)+
+		"\x02\x00\x00\x00"+"\x03\x00\x00\x00s1\x1b\x00"+strings.Repeat("\x00", 8)+"\x07"+strings.Repeat("\x00", 20)))
+	v7, v8 := beegfsServer(t, beegfswire.HashV7(secret), beat), beegfsServer(t, beegfswire.HashV8(secret), beat)
+	ping := func(args ...string) []string { return append([]string{"beegfs", "ping", "--provider=iwarp"}, args...) }
+
+	out := string(succeed(t, command(t, ping(v8, auth)...)))
+	for _, want := range []string{`storage "s1\x1b", ID 7`, "RDMA over iwarp", "to " + v8, "version 8", "round trip"} {
+		if !strings.Contains(out, want) {
+			t.Errorf("%q is missing from:\n%s", want, out)
+		}
+	}
+	var result beegfsping.Result
+	config := file("conf", "connAuthFile = auth\r\nconnRDMAKeyType = global\r\n")
+	err := json.Unmarshal(succeed(t, command(t, ping(v7, "--json", "--config", config)...)), &result)
+	if err != nil || result.AuthVersion != 7 || result.NodeID != 7 || result.RoundTrip <= 0 {
+		t.Errorf("got %+v, %v", result, err)
+	}
+
+	hash := beegfswire.HashV8(secret)
+	for want, args := range map[string][]string{
+		"weft: reading the secret: ":  {v8, "--auth-file", file("short", "abc")},
+		"weft: connect: ":             {filepath.Join(dir, "no.sock")},
+		"with --auth-file":            {v8},
+		"weft: authenticate: ":        {v8, auth, "--auth-version=7"},
+		"carriage return":             {v8, "--auth-file", file("crlf", "open sesame\r\n")},
+		"byte-order mark":             {v8, "--auth-file", file("bom", "\ufeffopen sesame\n")},
+		"must be 7 or 8":              {v8, auth, "--auth-version=6"},
+		"heartbeat: not a BeeGFS":     {beegfsServer(t, hash, make([]byte, 40)), auth},
+		"heartbeat: connected over i": {beegfsServer(t, hash, nil), auth, "--timeout=2s"},
+	} {
+		fail(t, command(t, ping(args...)...), want)
+	}
+}
