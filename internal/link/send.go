@@ -43,6 +43,7 @@ type sends struct {
 	work           [1]rdma.Work
 	more           [gather - 1]rdma.Buffer
 	canSend, canGo func() bool // for Wait, made once
+	finishers      []*finisher // not in use
 }
 
 func (l *Link) openSends() (err error) {
@@ -165,10 +166,28 @@ func (l *Link) Finished(t Ticket) bool { return t <= l.sends.done }
 
 // Finish waits until signalled work is finished, or the link has ended.
 func (l *Link) Finish(t Ticket) error {
-	if l.Finished(t) || l.Wait(context.Background(), func() bool { return l.Finished(t) }) == nil {
+	if l.Finished(t) {
 		return nil
 	}
-	return l.SendErr()
+	s := &l.sends
+	if len(s.finishers) == 0 {
+		f := new(finisher)
+		f.ready = func() bool { return l.Finished(f.ticket) }
+		s.finishers = append(s.finishers, f)
+	}
+	f := s.finishers[len(s.finishers)-1]
+	s.finishers, f.ticket = s.finishers[:len(s.finishers)-1], t
+	err := l.Wait(context.Background(), f.ready)
+	if s.finishers = append(s.finishers, f); err != nil {
+		return l.SendErr()
+	}
+	return nil
+}
+
+// A finisher spares Finish a new closure for each wait.
+type finisher struct {
+	ticket Ticket
+	ready  func() bool
 }
 
 func (l *Link) post() (Ticket, error) {
