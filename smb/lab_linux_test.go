@@ -95,12 +95,12 @@ func TestLabMount(t *testing.T) {
 func TestLabIdleWithFewCredits(t *testing.T) {
 	lab.Each(t, func(t *testing.T, d lab.Device) {
 		startSamba(t)
-		g := labGateway(t, d, smbdirect.Config{Credits: 3, KeepAlive: 200 * time.Millisecond})
-		dir := mount(t, d.IP.String(), "rdma,sign")
+		g := labGateway(t, d, smbdirect.Config{Credits: 3, MaxTransfer: 128 << 10, KeepAlive: 200 * time.Millisecond})
+		dir := mount(t, d.IP.String(), "rdma,seal") // MaxTransfer does what rsize would
 		// Each keepalive after the first proves that the one before was answered.
 		before := g.Stats().Transport.KeepAlives
 		eventually(t, "four keepalives", func() bool { return g.Stats().Transport.KeepAlives >= before+4 })
-		roundTrip(t, dir, sambaShare, 1, 100_000)
+		roundTrip(t, dir, sambaShare, 1, 300_000)
 		if s := g.Stats(); s.Accepted != 1 || s.Failed != 0 {
 			t.Errorf("the client had to reconnect: %+v", s)
 		}

@@ -175,7 +175,7 @@ func (s *session) deliverResponse(ctx context.Context, in parcel) (err error) {
 		err = s.rdma.Write(ctx, in.data)
 	}
 	if errors.Is(err, syscall.EMSGSIZE) {
-		err = fmt.Errorf("the client asked for a response that it cannot receive (on Linux, mount with rsize=65536): %w", err)
+		err = fmt.Errorf("the client asked for a response that it cannot receive (on Linux, mount with rsize=131072): %w", err)
 	}
 	return err
 }

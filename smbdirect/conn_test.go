@@ -192,9 +192,16 @@ func TestMessagesAllocateNothing(t *testing.T) {
 	for _, network := range hostNetworks() {
 		a, b := pair(t, network, nil, Config{}, Config{})
 		message := noise(20_000)
+		theirs, err := a.Register(message, rdma.AccessRemoteRead)
+		must(t, err)
+		ours, err := b.Register(make([]byte, 8), 0)
+		must(t, err)
+		list := []Descriptor{Describe(theirs)}
+		go func() { _, _ = a.ReadMessage(context.Background()) }() // serves the Reads until Close
 		if n := testing.AllocsPerRun(500, func() {
 			must(t, a.Write(context.Background(), message))
 			must(t, expect(context.Background(), b, message))
+			must(t, b.ReadRemote(ours.Slice(0, 8), list))
 		}); n > 0 {
 			t.Errorf("%s: %v allocations for a message", network, n)
 		}

@@ -17,7 +17,7 @@
 // A connection registers Credits+1 receive buffers of FragmentSize, and on a device
 // 32 send buffers: 1.3 MiB by default. It stops granting credit when 1 MiB waits for
 // ReadMessage. Whatever the peer does, messages that are unread or half sent take
-// at most 1 MiB + 4 × MaxMessage + 2 × (Credits+1) × FragmentSize, with MaxMessage
+// at most 1 MiB + 4 × MaxMessage + 3 × (Credits+1) × FragmentSize, with MaxMessage
 // rounded up to a power of two and 12 KiB. Their buffers are reused, so that
 // a message allocates nothing.
 package smbdirect

@@ -29,16 +29,18 @@ type smbFlags struct {
 	daemonFlags
 	listen, peer        string
 	memory, fragment    sizeFlag
+	maxTransfer         sizeFlag
 	credits, maxClients int
 	keepAlive           time.Duration
 }
 
 func (f *smbFlags) register(cmd *cobra.Command) {
 	f.daemonFlags.register(cmd)
-	f.memory, f.fragment = smb.DefaultMemory, 8<<10
+	f.memory, f.fragment, f.maxTransfer = smb.DefaultMemory, 8<<10, 8<<20
 	flags := cmd.Flags()
 	flags.Var(&f.memory, "memory", "hold at most `SIZE` of TCP messages and RDMA transfers, over all clients")
 	flags.Var(&f.fragment, "fragment", "offer to carry messages in fragments of up to `SIZE`")
+	flags.Var(&f.maxTransfer, "max-transfer", "move at most `SIZE` in one RDMA Read or Write")
 	flags.IntVar(&f.credits, "credits", 128, "let each peer have `N` fragments in flight")
 	flags.IntVar(&f.maxClients, "max-clients", 1024, "serve at most `N` connections at once")
 	flags.DurationVar(&f.keepAlive, "keepalive", 2*time.Minute, "ask a peer that has been silent for `TIME` for a sign of life")
@@ -47,7 +49,9 @@ func (f *smbFlags) register(cmd *cobra.Command) {
 func (f *smbFlags) options(log *slog.Logger) smb.Options {
 	return smb.Options{
 		Allow: f.allow, MaxClients: f.maxClients, Memory: int(f.memory), Log: log,
-		Transport: smbdirect.Config{Credits: f.credits, FragmentSize: int(f.fragment), KeepAlive: f.keepAlive},
+		Transport: smbdirect.Config{
+			Credits: f.credits, FragmentSize: int(f.fragment), MaxTransfer: int(f.maxTransfer), KeepAlive: f.keepAlive,
+		},
 	}
 }
 
