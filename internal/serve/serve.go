@@ -75,12 +75,13 @@ func (l *Loop[C]) Run(ctx context.Context) error {
 	drain, startDrain := context.WithCancel(ctx)
 	abort, startAbort := context.WithCancel(context.WithoutCancel(ctx))
 	defer startAbort()
-	context.AfterFunc(drain, func() { l.Listener.Close() })
+	closeListener := sync.OnceFunc(func() { l.Listener.Close() }) // a second call waits for the first
+	context.AfterFunc(drain, closeListener)
 
 	var clients sync.WaitGroup
 	err := l.accept(drain, func(c C) { clients.Go(func() { l.serve(drain, abort, c) }) })
 	startDrain()
-	l.Listener.Close()
+	closeListener()
 	defer time.AfterFunc(DrainTime, startAbort).Stop()
 	clients.Wait()
 	return err
@@ -106,7 +107,7 @@ func (l *Loop[C]) accept(ctx context.Context, start func(C)) error {
 		}
 		if err != nil {
 			l.Refuse(c.RemoteAddr(), err)
-			c.Close()
+			drop(c)
 			continue
 		}
 		l.Counters.Active.Add(1)
@@ -118,7 +119,7 @@ func (l *Loop[C]) accept(ctx context.Context, start func(C)) error {
 func (l *Loop[C]) serve(drain, abort context.Context, c C) {
 	defer l.Counters.Active.Add(-1)
 	defer c.Close()
-	defer context.AfterFunc(abort, func() { c.Close() })()
+	defer context.AfterFunc(abort, func() { drop(c) })()
 	log := Logger(l.Log).With("client", c.RemoteAddr().String())
 	if named, ok := Client(c).(interface{ Provider() string }); ok {
 		log = log.With("provider", named.Provider())
@@ -130,4 +131,12 @@ func (l *Loop[C]) serve(drain, abort context.Context, c C) {
 		return
 	}
 	log.Info("client left")
+}
+
+// drop resets a client if it can, since an orderly close would say that all is done.
+func drop(c Client) {
+	if resettable, ok := c.(interface{ SetLinger(int) error }); ok {
+		_ = resettable.SetLinger(0) // fails only if it is closed already
+	}
+	c.Close()
 }
