@@ -48,6 +48,10 @@ func BenchmarkExchange(b *testing.B) {
 				exchange(b, client, buf)
 			}
 
+			client.link.Lock()
+			b.ReportMetric(float64(client.link.Parks)/float64(b.N), "parks/op") // near 0 unless the machine is busy
+			client.link.Unlock()
+
 			ln, err := net.Listen("tcp", "127.0.0.1:0")
 			must(b, err)
 			defer ln.Close()

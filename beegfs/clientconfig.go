@@ -106,7 +106,7 @@ func (r *confReader) set(name, value string) (err error) {
 	case "connfallbackexpirationsecs":
 		n, err = number(value, 0, math.MaxInt32)
 		if pool.FallbackExpiry = time.Duration(n) * time.Second; n == 0 && value != "" {
-			pool.FallbackExpiry = -1
+			pool.FallbackExpiry = time.Nanosecond // at once, since zero would be the default
 		}
 	case "connnetfilterfile":
 		pool.Allow, err = readList(r, value, parseNetwork)

@@ -48,7 +48,7 @@ func writeConfig(t *testing.T, encode func(string) string, text string) string {
 
 func TestReadClientConfig(t *testing.T) {
 	pool := PoolConfig{
-		MaxConns: 12, FallbackExpiry: -1, DisableTCP: true, Interfaces: []string{"ib0", "ib1"},
+		MaxConns: 12, FallbackExpiry: time.Nanosecond, DisableTCP: true, Interfaces: []string{"ib0", "ib1"},
 		Allow: []netip.Prefix{netip.MustParsePrefix("192.0.2.0/24"), netip.MustParsePrefix("2001:db8::1/128")},
 		Dialer: Dialer{
 			Buffers: Buffers{36, 65536, 4096}, TypeOfService: 106,
