@@ -128,7 +128,7 @@ func (c *Conn) wrapTry(op string, err error) error {
 }
 
 // ReadFrom implements io.ReaderFrom. A regular file is read straight into the
-// transport's memory.
+// transport's memory, and on Linux so is a *net.TCPConn or a stream *net.UnixConn.
 func (c *Conn) ReadFrom(r io.Reader) (int64, error) {
 	n, err := c.stream.ReadFrom(r)
 	return n, c.wrapCopy("readfrom", err)

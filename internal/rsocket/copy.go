@@ -57,11 +57,12 @@ func (c *Conn) writeOnceTo(w io.Writer) (n int, err error) {
 	return written, nil
 }
 
-// ReadFrom writes all that r yields. A regular file is read straight into the
-// memory that the bytes leave from, or into the peer's. Other sources may block
-// for ever, and are not lent memory that other writers would be waiting for.
+// ReadFrom writes all that r yields. A regular file, or a socket that has bytes
+// waiting, is read straight into the memory that the bytes leave from, or into the
+// peer's. Other sources may block for ever, and are not lent memory that other
+// writers would be waiting for.
 func (c *Conn) ReadFrom(r io.Reader) (total int64, err error) {
-	direct := isRegularFile(r)
+	direct, awaitBytes := isRegularFile(r), socketWaiter(r)
 	buf := pool.Get(copyBuffer)
 	defer pool.Put(buf)
 	for {
@@ -69,7 +70,7 @@ func (c *Conn) ReadFrom(r io.Reader) (total int64, err error) {
 			n       int
 			readErr error
 		)
-		if direct {
+		if direct || awaitBytes != nil && awaitBytes() {
 			n, readErr, err = c.readOnceInPlace(r, buf.Bytes)
 		} else if n, readErr = readInto(r, buf.Bytes); n > 0 {
 			n, err = c.Write(buf.Bytes[:n])

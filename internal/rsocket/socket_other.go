@@ -1,0 +1,7 @@
+//go:build !linux
+
+package rsocket
+
+import "io"
+
+func socketWaiter(io.Reader) func() bool { return nil }
