@@ -34,7 +34,7 @@ func expose(t *testing.T, c *smbdirect.Conn, parts ...[]byte) (list []smbdirect.
 
 func TestCompoundWithUnevenDescriptors(t *testing.T) {
 	leak.Check(t)
-	client, server := newBench(t, "rdma", Options{}).dial()
+	client, server := newBench(t, Options{}).dial()
 	source, target := noise(1<<20), make([]byte, 1<<20)
 	from, to := expose(t, client, source[:0xfffc0], source[0xfffc0:]), expose(t, client, target[:0xfffc0], target[0xfffc0:])
 	signed := newPacket(commandEcho, 3, 68).with(atFlags, flagSigned)
@@ -58,7 +58,7 @@ func TestCompoundWithUnevenDescriptors(t *testing.T) {
 }
 
 func TestInterimResponseAndCancel(t *testing.T) {
-	client, server := newBench(t, "rdma", fake(t, rdmatest.FakeConfig{})).dial()
+	client, server := newBench(t, fake(t, rdmatest.FakeConfig{})).dial()
 	to := expose(t, client, make([]byte, 100))
 	cancel := newPacket(commandCancel, 7, 68)
 	must(t, client.Write(t.Context(), readRequest(7, 100).through(channelInvalidate, to...)))
@@ -76,7 +76,7 @@ func TestInterimResponseAndCancel(t *testing.T) {
 }
 
 func TestBadMessageEndsOnlyItsConnection(t *testing.T) {
-	b := newBench(t, "rdma", Options{})
+	b := newBench(t, Options{})
 	bystander, itsServer := b.dial()
 	for text, script := range map[string]func(d smbdirect.Descriptor) (request, response []byte){
 		"is signed and names": func(d smbdirect.Descriptor) (_, _ []byte) {
@@ -128,7 +128,7 @@ func TestBadMessageEndsOnlyItsConnection(t *testing.T) {
 func TestAllow(t *testing.T) {
 	options := fake(t, rdmatest.FakeConfig{})
 	options.Allow = []netip.Prefix{netip.MustParsePrefix("192.0.2.0/28")}
-	b := newBench(t, "rdma", options)
+	b := newBench(t, options)
 	for source, allowed := range map[string]bool{"192.0.2.15": true, "192.0.2.16": false} {
 		dialer := smbdirect.Dialer{Providers: options.Providers, LocalAddr: &net.IPAddr{IP: net.ParseIP(source)}}
 		c, err := dialer.DialConn(t.Context(), "rdma", b.address)
@@ -143,7 +143,7 @@ func TestAllow(t *testing.T) {
 }
 
 func TestDrainFinishesWhatWasBegun(t *testing.T) {
-	b := newBench(t, "rdma", Options{})
+	b := newBench(t, Options{})
 	client, server := b.dial()
 	target := make([]byte, 9)
 	must(t, client.Write(t.Context(), readRequest(1, 9).through(channelRDMA, expose(t, client, target)...)))
@@ -162,7 +162,7 @@ func TestChainIsTransparent(t *testing.T) {
 			r := rand.New(rand.NewPCG(seed, 0))
 			options := fake(t, rdmatest.FakeConfig{Seed: seed, Caps: rdmatest.DrawCaps(seed)})
 			options.Memory, options.Transport = 2*bulk.Size(maxMessage), smbdirect.Config{Credits: 2 + r.IntN(2), MaxMessage: 128 << 10}
-			b, connector := newBench(t, "rdma", options), &Connector{Options: Options{Memory: options.Memory}}
+			b, connector := newBench(t, options), &Connector{Options: Options{Memory: options.Memory}}
 			client, server, _ := b.chain(connector, 0x0311)
 			var id, direct uint64
 			for range 6 {
@@ -212,7 +212,7 @@ func TestChainIsTransparent(t *testing.T) {
 
 func TestConnectorLeavesAloneWhatItMust(t *testing.T) {
 	for dialect, flags := range map[uint32]uint32{0x0210: 0, 0x0311: flagSigned} {
-		b := newBench(t, "rdma", Options{Transport: smbdirect.Config{MaxMessage: 128 << 10}})
+		b := newBench(t, Options{Transport: smbdirect.Config{MaxMessage: 128 << 10}})
 		client, server, connector := b.chain(new(Connector), dialect)
 		request := writeRequest(1, noise(100_000)).with(atFlags, flags)
 		client.send(request)

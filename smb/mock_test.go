@@ -112,12 +112,12 @@ type bench struct {
 	backend net.Listener
 }
 
-func newBench(t *testing.T, network string, options Options) *bench {
+func newBench(t *testing.T, options Options) *bench {
 	backend, err := net.Listen("tcp", "127.0.0.1:0")
 	must(t, err)
 	t.Cleanup(func() { backend.Close() })
 	g := &Gateway{Backend: backend.Addr().String(), Options: options}
-	return &bench{startGateway(t, g, network, "127.0.0.1:0"), t, g, backend}
+	return &bench{startGateway(t, g, "rdma", "127.0.0.1:0"), t, g, backend}
 }
 
 func (b *bench) accept() tcpPeer {
