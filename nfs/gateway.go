@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"net"
 	"net/netip"
+	"time"
 
 	"github.com/weft/weft/internal/addrs"
 	"github.com/weft/weft/internal/pool"
@@ -83,7 +84,7 @@ func (g *Gateway) handle(drain, abort context.Context, client *rpcrdma.Conn) err
 	}
 	backend, err := dial(drain)
 	if err != nil {
-		return err
+		return afterPause(drain, err)
 	}
 	repair := &repairer{dial: dial, repaired: &g.accounts.repaired, reads: make(map[uint32]*pool.Buffer)}
 	defer repair.close()
@@ -119,7 +120,7 @@ func (c *Connector) Serve(ctx context.Context, ln net.Listener) error {
 			return dialer.DialConn(ctx, cmp.Or(c.Network, "rdma"), c.Server)
 		})
 		if err != nil {
-			return err
+			return afterPause(drain, err)
 		}
 		defer c.accounts.track(server)()
 		serve.Logger(c.Options.Log).Info("server reached", "client", client.RemoteAddr().String(), "provider", server.Choice().String())
@@ -130,6 +131,16 @@ func (c *Connector) Serve(ctx context.Context, ln net.Listener) error {
 
 // Stats returns the counters. It may be called at any time.
 func (c *Connector) Stats() Stats { return c.accounts.stats() }
+
+// afterPause returns err a little later. A client whose connection ends makes the next
+// at once, and would do so in a tight loop for as long as the server is away.
+func afterPause(ctx context.Context, err error) error {
+	select {
+	case <-time.After(time.Second):
+	case <-ctx.Done():
+	}
+	return err
+}
 
 func newLoop[C serve.Client](o *Options, a *accounts) *serve.Loop[C] {
 	return &serve.Loop[C]{Allow: o.Allow, MaxClients: o.MaxClients, Log: o.Log, Counters: &a.clients}

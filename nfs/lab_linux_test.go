@@ -353,20 +353,17 @@ func TestLabRestartsDuringAWrite(t *testing.T) {
 			kill, addr := gatewayProcess(t, d, netip.AddrPortFrom(d.IP, 0))
 			t.Cleanup(func() { kill() })
 			name := "restarts-" + d.Name
-			f, err := os.Create(filepath.Join(mount(t, addr, "rdma", []string{"4.2", "3"}[i]), name))
-			must(t, err)
-			defer f.Close()
+			target := filepath.Join(mount(t, addr, "rdma", []string{"4.2", "3"}[i]), name)
 
 			var whole []byte
-			// during interrupts a write once part of it has reached the server.
+			// during interrupts a write once part of it has reached the server. The writer is
+			// another process, or ours would flush the file each time that it started one.
 			during := func(interrupt func()) {
 				data, before := randomBytes(len(whole), 12<<20), int64(len(whole))
 				whole = append(whole, data...)
-				written := make(chan error, 1)
-				go func() {
-					_, err := f.Write(data)
-					written <- errors.Join(err, f.Sync())
-				}()
+				dd := exec.CommandContext(patient(t), "dd", "of="+target, "bs=1M", "iflag=fullblock", "oflag=append", "conv=notrunc,fsync", "status=none")
+				dd.Stdin, dd.Stderr = bytes.NewReader(data), os.Stderr
+				must(t, dd.Start())
 				eventually(t, func() error {
 					if info, err := os.Stat(filepath.Join(exported, name)); err != nil || info.Size() == before {
 						return errors.Join(err, errors.New("the write has not begun"))
@@ -374,7 +371,9 @@ func TestLabRestartsDuringAWrite(t *testing.T) {
 					return nil
 				})
 				interrupt()
-				must(t, <-written)
+				start := time.Now()
+				must(t, dd.Wait())
+				t.Log("recovered after", time.Since(start))
 			}
 			during(func() {
 				kill()

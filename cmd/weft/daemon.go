@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/http"
 	"net/http/pprof"
+	"sync/atomic"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -15,6 +16,8 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"github.com/spf13/cobra"
 
+	"github.com/weft/weft"
+	"github.com/weft/weft/internal/serve"
 	"github.com/weft/weft/rdma/auto"
 )
 
@@ -38,9 +41,9 @@ type metric struct {
 	read       func() float64
 }
 
-// run calls serve with a logger, and offers the metrics meanwhile. The context
-// that serve gets ends at SIGINT or SIGTERM.
-func (f *daemonFlags) run(cmd *cobra.Command, metrics []metric, serve func(context.Context, *slog.Logger) error) error {
+// run calls work with a logger, and offers the metrics meanwhile. The context
+// that work gets ends at SIGINT or SIGTERM.
+func (f *daemonFlags) run(cmd *cobra.Command, metrics []metric, work func(context.Context, *slog.Logger) error) error {
 	log := slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil))
 	if f.metrics != "" {
 		ln, err := net.Listen("tcp", f.metrics)
@@ -59,7 +62,7 @@ func (f *daemonFlags) run(cmd *cobra.Command, metrics []metric, serve func(conte
 		}()
 		log.Info("serving metrics", "url", "http://"+ln.Addr().String()+"/metrics")
 	}
-	return serve(cmd.Context(), log)
+	return work(cmd.Context(), log)
 }
 
 func metricsHandler(metrics []metric) http.Handler {
@@ -95,4 +98,28 @@ func logListening(log *slog.Logger, ln rdmaListener) {
 		log.Info("provider not used", "provider", skip.Provider, "reason", skip.Err)
 	}
 	log.Info("listening", "address", ln.Addr().String(), "providers", listening)
+}
+
+// loopMetrics returns the metrics of an accept loop, named after prefix.
+func loopMetrics(prefix string, c *serve.Counters) []metric {
+	return []metric{
+		{prefix + "_clients", "Clients connected.", true, func() float64 { return float64(c.Active.Load()) }},
+		counterMetric(prefix+"_accepted", "Clients let in.", &c.Accepted),
+		counterMetric(prefix+"_refused", "Clients turned away.", &c.Refused),
+		counterMetric(prefix+"_failed", "Connections that ended in an error.", &c.Failed),
+	}
+}
+
+func counterMetric(name, help string, value *atomic.Uint64) metric {
+	return metric{name: name + "_total", help: help, read: func() float64 { return float64(value.Load()) }}
+}
+
+// listenWeft listens for loop, and says so.
+func listenWeft(ctx context.Context, loop *serve.Loop[net.Conn], network, address string) error {
+	ln, err := (&weft.ListenConfig{}).Listen(weft.WithTrace(ctx, &weft.Trace{Refused: loop.Refuse}), network, address)
+	if err == nil {
+		logListening(loop.Log, ln)
+		loop.Listener, loop.Accept = ln, ln.Accept
+	}
+	return err
 }

@@ -59,6 +59,13 @@ func (d *daemon) await(pattern string) string {
 	return ""
 }
 
+// awaitExit returns when the command has ended by itself.
+func (d *daemon) awaitExit() {
+	for more := true; more; {
+		more = d.log.Scan()
+	}
+}
+
 func (d *daemon) address() string { return d.await(`msg=listening address=(\S+)`) }
 
 func get(t *testing.T, url string) string {

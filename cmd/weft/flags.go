@@ -110,3 +110,23 @@ func withPort(address string, port int) string {
 	}
 	return address + ":" + strconv.Itoa(port)
 }
+
+// checkAddresses says what is wrong with addresses that need a port.
+func checkAddresses(addresses ...string) error {
+	for _, address := range addresses {
+		_, port, err := net.SplitHostPort(address)
+		scheme, rest, isURL := strings.Cut(address, "://")
+		switch {
+		case isURL:
+			return fmt.Errorf("the address %q takes no %s://; write %s", address, scheme, rest)
+		case strings.IndexAny(address, "/@") == 0, strings.HasPrefix(address, "./"), strings.HasPrefix(address, "../"), strings.HasPrefix(address, "gid:["):
+		case address != "" && strings.Trim(address, "0123456789") == "":
+			return fmt.Errorf("the address %q is only a port; write :%s or HOST:%s", address, address, address)
+		case err != nil && strings.Count(address, ":") > 1 && !strings.HasPrefix(address, "["):
+			return fmt.Errorf("the address %q has too many colons; write IPv6 in brackets, as in [::1]:7471", address)
+		case err != nil || port == "":
+			return fmt.Errorf("the address %q needs a host and a port, as in server:7471 or :7471", address)
+		}
+	}
+	return nil
+}

@@ -26,15 +26,33 @@ func newRootCommand() *cobra.Command {
 		Use:   "weft",
 		Short: "RDMA networking over shared memory, RDMA devices and plain TCP",
 		Example: `  # Compare every provider on this machine with TCP
-  weft bench`,
-		SilenceErrors:     true,
-		SilenceUsage:      true,
-		CompletionOptions: cobra.CompletionOptions{HiddenDefaultCmd: true},
+  weft bench
+
+  # See which providers work, and why the others do not
+  weft doctor`,
+		SilenceErrors: true,
+		SilenceUsage:  true,
 	}
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see \"%s --help\"", err, cmd.CommandPath())
 	})
 	root.AddCommand(newBenchCommand())
+	root.AddCommand(newMigrateCommand())
+	root.AddCommand(newDoctorCommand(), newDevicesCommand(), newVersionCommand())
+	root.AddCommand(newCatCommand(), newSendCommand(), newReceiveCommand(), newProxyCommand())
 	root.AddCommand(newNFSCommand())
+	root.AddCommand(newBeeGFSCommand())
+	root.AddCommand(newSMBCommand())
+	addCompletionCommand(root)
 	return root
+}
+
+// addCompletionCommand adds cobra's, with the examples that every command has.
+func addCompletionCommand(root *cobra.Command) {
+	root.InitDefaultCompletionCmd()
+	completion, _, _ := root.Find([]string{"completion"}) // it was just added
+	completion.Example = "  source <(weft completion bash)"
+	for _, shell := range completion.Commands() {
+		shell.Example = fmt.Sprintf("  %s >weft.%s", shell.CommandPath(), shell.Name())
+	}
 }

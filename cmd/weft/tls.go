@@ -1,11 +1,15 @@
 package main
 
 import (
+	"cmp"
+	"context"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
 	"fmt"
+	"net"
 	"os"
+	"time"
 
 	"github.com/spf13/cobra"
 )
@@ -44,4 +48,36 @@ func (f *tlsFlags) config() (*tls.Config, error) {
 		MinVersion: tls.VersionTLS13, Certificates: []tls.Certificate{pair},
 		RootCAs: authorities, ClientCAs: authorities, ClientAuth: tls.RequireAndVerifyClientCert,
 	}, nil
+}
+
+const tlsHandshakeTimeout = 10 * time.Second
+
+// secureClient runs the handshake with the server at address, unless config is nil.
+// It closes conn if it fails.
+func secureClient(ctx context.Context, conn net.Conn, config *tls.Config, address string) (net.Conn, error) {
+	if config == nil {
+		return conn, nil
+	}
+	host, _, _ := net.SplitHostPort(address) // a socket path has none
+	config = config.Clone()
+	config.ServerName = cmp.Or(host, "localhost")
+	return shakeHands(ctx, tls.Client(conn, config))
+}
+
+// secureServer is secureClient for the other end.
+func secureServer(ctx context.Context, conn net.Conn, config *tls.Config) (net.Conn, error) {
+	if config == nil {
+		return conn, nil
+	}
+	return shakeHands(ctx, tls.Server(conn, config))
+}
+
+func shakeHands(ctx context.Context, conn *tls.Conn) (net.Conn, error) {
+	ctx, cancel := context.WithTimeout(ctx, tlsHandshakeTimeout)
+	defer cancel()
+	if err := conn.HandshakeContext(ctx); err != nil {
+		conn.Close()
+		return nil, fmt.Errorf("TLS handshake (do both ends have --cert?): %w", err)
+	}
+	return conn, nil
 }

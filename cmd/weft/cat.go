@@ -1,0 +1,116 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/weft/weft"
+	"github.com/weft/weft/internal/relay"
+)
+
+func newCatCommand() *cobra.Command {
+	var (
+		provider        providerFlag
+		listen, verbose bool
+	)
+	cmd := &cobra.Command{
+		Use:   "cat [--listen] ADDR",
+		Short: "Join standard input and output to one connection, as netcat does",
+		Long: `Join standard input and output to one connection. The end of the input is passed
+on as a half-close. It ends when both directions have, or when the peer has gone.`,
+		Example: `  weft cat --listen :7471 </dev/null >copy.iso
+  weft cat server:7471 <disk.iso`,
+		Args: cobra.ExactArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if err := checkAddresses(args[0]); err != nil {
+				return err
+			}
+			report := io.Discard
+			if verbose {
+				report = cmd.ErrOrStderr()
+			}
+			open := (&weft.Dialer{}).DialConn
+			if listen {
+				open = func(ctx context.Context, network, address string) (*weft.Conn, error) {
+					ln, err := (&weft.ListenConfig{Backlog: 1}).Listen(ctx, network, address)
+					if err != nil {
+						return nil, err
+					}
+					defer ln.Close()
+					fmt.Fprintln(report, "listening at", ln.Addr())
+					return ln.AcceptConn(ctx)
+				}
+			}
+			conn, err := open(cmd.Context(), provider.network(), args[0])
+			if err != nil {
+				return err
+			}
+			fmt.Fprintln(report, "connected to", conn.RemoteAddr(), "over", conn.Choice())
+			if err := cat(cmd.Context(), conn, cmd.InOrStdin(), cmd.OutOrStdout()); err != nil {
+				relay.Reset(conn) // so that the peer does not take what it has for the whole
+				return err
+			}
+			return conn.Close()
+		},
+	}
+	provider.register(cmd)
+	cmd.Flags().BoolVarP(&listen, "listen", "l", false, "wait at ADDR for one connection, from anyone")
+	cmd.Flags().BoolVarP(&verbose, "verbose", "v", false, "say on standard error where it listens, and which provider it got")
+	return cmd
+}
+
+// cat leaves goroutines behind, as a read of standard input cannot be interrupted.
+func cat(ctx context.Context, conn *weft.Conn, in io.Reader, out io.Writer) error {
+	sent, received := make(chan error, 1), make(chan error, 1)
+	go func() {
+		_, err := conn.ReadFrom(in)
+		if err == nil {
+			err = conn.CloseWrite()
+		}
+		if sent <- err; err != nil && !errors.As(err, new(*net.OpError)) {
+			received <- err // after a failure of the connection, what had arrived is still to be had
+		}
+	}()
+	go func() {
+		_, err := conn.WriteTo(out)
+		if closer, ok := out.(io.Closer); ok && err == nil {
+			err = closer.Close() // passes the half-close on down a pipe
+		}
+		if err == nil {
+			err = awaitHangUp(ctx, conn)
+		}
+		received <- err
+	}()
+	select {
+	case err := <-received:
+		if err != nil {
+			return err
+		}
+	case <-ctx.Done():
+		return errors.New("interrupted")
+	}
+	// Nothing more can be sent. Input that was waiting fails at once; a terminal that
+	// nobody types at is no failure.
+	select {
+	case err := <-sent:
+		return err
+	case <-time.After(100 * time.Millisecond):
+		return nil
+	}
+}
+
+func awaitHangUp(ctx context.Context, conn *weft.Conn) error {
+	var poller weft.Poller
+	defer poller.Close()
+	if err := poller.Add(conn, weft.HungUp); err != nil {
+		return err
+	}
+	_, err := poller.Wait(ctx, make([]weft.Ready, 1))
+	return err
+}

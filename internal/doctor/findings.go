@@ -1,0 +1,165 @@
+package doctor
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"path"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// A Finding is something that keeps a provider from working, or from working well.
+type Finding struct {
+	Cause string `json:"cause"`
+	Cure  string `json:"cure"`
+}
+
+type findings []Finding
+
+func (f *findings) add(cure, format string, args ...any) {
+	*f = append(*f, Finding{Cause: fmt.Sprintf(format, args...), Cure: cure})
+}
+
+// Verbs examines what RDMA devices need. The libraries are looked for only if loaded
+// is false, since they may lie anywhere.
+func (m Machine) Verbs(loaded bool) []Finding {
+	var f findings
+	devices := m.Devices()
+	if len(devices) == 0 {
+		f.add("load the card's kernel driver, or add a software device: rdma link add rxe0 type rxe netdev INTERFACE", "there is no RDMA device")
+	}
+	if !loaded {
+		m.checkLibraries(&f)
+	}
+	if len(devices) == 0 {
+		return f
+	}
+	m.checkNode(&f, "rdma_cm", "rdma_ucm")
+	nodes := make(map[string]string)
+	for _, node := range m.list("sys/class/infiniband_verbs") {
+		nodes[m.read("sys/class/infiniband_verbs", node, "ibdev")] = node
+	}
+	for _, d := range devices {
+		if node, ok := nodes[d.Name]; ok {
+			m.checkNode(&f, node, "ib_uverbs")
+		} else {
+			f.add("modprobe ib_uverbs", "%s has no device node", d.Name)
+		}
+		for _, p := range d.Ports {
+			m.checkPort(&f, d, p)
+		}
+	}
+	m.checkLockedMemory(&f)
+	m.checkCgroup(&f)
+	return f
+}
+
+func (m Machine) checkLibraries(f *findings) {
+	for _, need := range [][2]string{
+		{"libibverbs.so.1", "libibverbs1"}, {"librdmacm.so.1", "librdmacm1"}, {"libibverbs/lib*-rdmav*.so", "ibverbs-providers"},
+	} {
+		if !slices.ContainsFunc([]string{"usr/lib*", "usr/lib/*", "lib*", "lib/*-linux-*", "usr/local/lib*"}, func(dir string) bool {
+			found, _ := fs.Glob(m.Files, path.Join(dir, need[0]))
+			return len(found) > 0
+		}) {
+			f.add("apt-get install "+need[1]+" (or your system's rdma-core)", "%s is not installed", need[0])
+		}
+	}
+}
+
+func (m Machine) inContainer() bool {
+	return slices.ContainsFunc([]string{".dockerenv", "run/.containerenv", "run/secrets/kubernetes.io"}, func(name string) bool {
+		_, err := fs.Stat(m.Files, name)
+		return err == nil
+	})
+}
+
+func (m Machine) checkNode(f *findings, name, module string) {
+	const passIn = "start the container with --device /dev/infiniband"
+	node := "/dev/infiniband/" + name
+	switch err := m.Open(node); {
+	case err == nil:
+	case m.inContainer():
+		f.add(passIn, "%s cannot be used in this container: %v", node, unwrapPath(err))
+	case errors.Is(err, fs.ErrNotExist):
+		f.add("modprobe "+module+"; in a container, "+passIn, "%s is missing", node)
+	default:
+		f.add("chmod a+rw "+node+", as rdma-core's udev rules do", "%s cannot be opened: %v", node, unwrapPath(err))
+	}
+}
+
+func unwrapPath(err error) error {
+	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
+		return pathErr.Err
+	}
+	return err
+}
+
+func (m Machine) checkPort(f *findings, d Device, p Port) {
+	port, link := fmt.Sprintf("port %d of %s", p.Number, d.Name), "INTERFACE"
+	if len(p.Interfaces) > 0 {
+		link = p.Interfaces[0]
+	}
+	switch {
+	case p.State == "INIT" && d.Transport == "InfiniBand":
+		f.add("run opensm on one host of the fabric", "%s has a link, but no subnet manager has set it up", port)
+	case p.State != "ACTIVE":
+		f.add("ip link set "+link+" up, and check the cable", "%s is %s (%s)", port, strings.ToLower(p.State), p.Physical)
+	case d.Transport == "InfiniBand" && len(p.Interfaces) == 0:
+		f.add("modprobe ib_ipoib, and give the new interface an address", "%s has no IP interface, so only gid: addresses reach it", port)
+	case d.Transport == "RoCE" && !slices.ContainsFunc(p.GIDs, func(g GID) bool { return !g.GID.Unmap().IsLinkLocalUnicast() }):
+		f.add("ip addr add ADDRESS/BITS dev "+link+"; in a container, use --network host or move the interface in",
+			"the GID table of %s holds no routable address of this network namespace", port)
+	case d.Transport == "RoCE":
+		// RoCE's packets carry a power of two, up to 4096, behind these headers.
+		const headers, largest = 96, 4096
+		if mtu, err := strconv.Atoi(m.read("sys/class/net", link, "mtu")); err == nil && mtu < largest+headers {
+			f.add("ip link set "+link+" mtu 4200, and likewise on the switches and peers",
+				"the MTU of %s is %d, which works, but makes RoCE's packets smaller than %d bytes", link, mtu, largest)
+		}
+	}
+}
+
+func (m Machine) checkLockedMemory(f *findings) {
+	const comfortable, capIPCLock = 64 << 20, 14
+	_, rest, _ := strings.Cut(m.read("proc/self/limits"), "Max locked memory")
+	limit, err := strconv.ParseInt(strings.Fields(rest + " none")[0], 10, 64)
+	_, rest, _ = strings.Cut(m.read("proc/self/status"), "CapEff:")
+	capabilities, _ := strconv.ParseUint(strings.Fields(rest + " 0")[0], 16, 64)
+	exempt := capabilities&(1<<capIPCLock) != 0 && strings.HasSuffix(m.read("proc/self/uid_map"), " 4294967295")
+	if err == nil && limit < comfortable && !exempt {
+		f.add("ulimit -l unlimited; LimitMEMLOCK=infinity in a systemd unit; --ulimit memlock=-1 for a container",
+			"locked memory is limited to %d KiB, enough for about %d connections", limit>>10, limit/(80<<10))
+	}
+}
+
+// checkCgroup looks for limits on RDMA objects, from this process's group upwards.
+func (m Machine) checkCgroup(f *findings) {
+	_, group, ok := strings.Cut(m.read("proc/self/cgroup"), "0::")
+	for group = path.Join("/", group); ok; ok, group = group != "/", path.Dir(group) {
+		file := path.Join("sys/fs/cgroup", group, "rdma.max")
+		for line := range strings.Lines(m.read(file)) {
+			if fields := strings.Fields(line); slices.ContainsFunc(fields[min(1, len(fields)):], func(limit string) bool { return !strings.HasSuffix(limit, "=max") }) {
+				f.add(fmt.Sprintf("echo '%s hca_handle=max hca_object=max' >/%s", fields[0], file),
+					"the control group limits %s; a connection takes about 10 objects", strings.Join(fields, " "))
+			}
+		}
+	}
+}
+
+// SharedMemory examines what a failed shm provider needs.
+func (m Machine) SharedMemory() []Finding {
+	var f findings
+	if m.read("proc/self/status") == "" {
+		f.add("mount -t proc proc /proc", "/proc is not mounted")
+	}
+	if strings.Contains(m.read("proc/self/status"), "Seccomp:\t2") {
+		f.add("allow memfd_create in the seccomp profile", "a seccomp filter is in force")
+	}
+	if _, rest, ok := strings.Cut(m.read("proc/self/limits"), "Max address space"); ok && !strings.HasPrefix(strings.TrimSpace(rest), "unlimited") {
+		f.add("ulimit -v unlimited", "address space is limited, and each connection maps 257 MiB of it")
+	}
+	return f
+}
