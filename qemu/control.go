@@ -108,11 +108,12 @@ func (c *control) receive(ctx context.Context, want kind) (message, error) {
 }
 
 // ask waits long enough for the receiver to time out on its QEMU and say so.
-func (c *control) ask(ctx context.Context, question message) (message, error) {
+func (c *control) ask(ctx context.Context, question message) error {
 	ctx, cancel := context.WithTimeoutCause(ctx, 2*c.timeout, fmt.Errorf("the other end did not answer %q", question.Kind))
 	defer cancel()
 	c.send(question)
-	return c.receive(ctx, kindOK)
+	_, err := c.receive(ctx, kindOK)
+	return err
 }
 
 // bind returns a context that also ends with the link.

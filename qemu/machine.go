@@ -2,6 +2,7 @@ package qemu
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -19,7 +20,7 @@ const (
 	statusActive   = "active"
 	statusDone     = "completed"
 	statusFailed   = "failed"
-	statusCanceled = "cancelled" //nolint:misspell // QEMU's spelling
+	statusCanceled = "cancelled"
 	statusPostcopy = "postcopy-active"
 	statusPaused   = "postcopy-paused"
 )
@@ -83,6 +84,9 @@ func (m machine) do(ctx context.Context, command string) error {
 // look returns the state of the migration, and then that of the guest.
 func (m machine) look(ctx context.Context) (migration, string, error) {
 	now, err := qmp.Call[migration](ctx, m.Monitor, "query-migrate", qmp.None{})
+	if errors.Is(err, qmp.ErrOutOfStep) {
+		now, err = qmp.Call[migration](ctx, m.Monitor, "query-migrate", qmp.None{})
+	}
 	if err != nil {
 		return now, "", err
 	}

@@ -11,6 +11,9 @@ import (
 	"github.com/weft/weft"
 )
 
+// bufferBudget bounds the buffers of all lanes together, in each direction.
+const bufferBudget = 8 << 20
+
 // A stream is a *weft.Conn, a *tls.Conn or a *net.UnixConn.
 type stream interface {
 	net.Conn
@@ -49,6 +52,11 @@ type relay struct {
 func (r *relay) attach(local *net.UnixConn) {
 	lane := r.lanes[len(r.locals)]
 	r.locals = append(r.locals, local)
+	// A lane that cannot shrink its buffers still works.
+	if share, now := bufferBudget/len(r.lanes), lane.raw.Options(); share < max(now.ReadBuffer, now.WriteBuffer) {
+		_ = lane.raw.SetReadBuffer(min(share, now.ReadBuffer))
+		_ = lane.raw.SetWriteBuffer(min(share, now.WriteBuffer))
+	}
 	finish := func(to stream, err error) {
 		if err == nil {
 			_ = to.CloseWrite() // whoever has left needs no end of file

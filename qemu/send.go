@@ -69,6 +69,9 @@ func (s *Sender) Send(ctx context.Context, network, address string) (Result, err
 		return d.result, nil
 	}
 	state, trouble := d.settle(context.WithoutCancel(ctx))
+	if state == arrived {
+		return d.result, nil
+	}
 	if trouble != nil {
 		err = fmt.Errorf("%w; then: %w", err, trouble)
 	}
@@ -86,10 +89,11 @@ type departure struct {
 	relay            relay
 	result           Result
 
-	found     State // before anything was done
-	begun     bool  // QEMU may have been told to migrate
-	switching bool  // QEMU may have been told to enter postcopy
-	committed bool  // the destination may have been started
+	found      State // before anything was done
+	begun      bool  // QEMU may have been told to migrate
+	switching  bool  // QEMU may have been told to enter postcopy
+	committed  bool  // the destination may have been started
+	handedOver bool  // and has said so
 }
 
 func (d *departure) run(ctx context.Context) (err error) {
@@ -116,21 +120,24 @@ func (d *departure) run(ctx context.Context) (err error) {
 		d.relay.lanes = append(d.relay.lanes, lane)
 	}
 	start := time.Now()
+	defer func() {
+		d.result.Time, d.result.Provider, d.result.Channels = time.Since(start), first.raw.Provider(), d.plan.Channels
+		d.result.Bytes, _ = d.relay.carried()
+	}()
 	if err := d.begin(ctx); err != nil {
 		return err
 	}
 	if err := d.follow(ctx); err != nil {
 		return err
 	}
-	d.result.Time, d.result.Provider, d.result.Channels = time.Since(start), d.relay.lanes[0].raw.Provider(), d.plan.Channels
-	d.result.Bytes, _ = d.relay.carried()
 	d.control.send(message{Kind: kindDone, Downtime: d.result.Downtime})
 	return nil
 }
 
 // makePlan checks the options and the source, and configures it.
 func (d *departure) makePlan(ctx context.Context) error {
-	now, guest, err := d.source.look(ctx)
+	// Even a call that has been given up is to say where the guest is.
+	now, guest, err := d.source.look(context.WithoutCancel(ctx))
 	if err != nil {
 		return err
 	}
@@ -229,7 +236,7 @@ func (d *departure) begin(ctx context.Context) error {
 		return err
 	}
 	defer ln.Close()
-	if _, err := d.control.ask(ctx, message{Kind: kindStart}); err != nil {
+	if err := d.control.ask(ctx, message{Kind: kindStart}); err != nil {
 		return err
 	}
 	// From here on QEMU is left to connect even if ctx ends: some versions crash if

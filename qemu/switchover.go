@@ -13,10 +13,9 @@ const pollInterval = 100 * time.Millisecond
 // follow watches the source until the guest and all its memory have left.
 func (d *departure) follow(ctx context.Context) error {
 	var (
-		carried    int64
-		moved      = time.Now()
-		handedOver bool
-		resuming   = d.plan.Resume
+		carried  int64
+		moved    = time.Now()
+		resuming = d.plan.Resume
 	)
 	for ; ; d.source.pause(ctx, pollInterval) {
 		now, guest, err := d.source.look(ctx)
@@ -36,9 +35,9 @@ func (d *departure) follow(ctx context.Context) error {
 			d.switching = true
 			err = d.source.do(ctx, "migrate-start-postcopy")
 		case (now.Status == statusDone || now.Status == statusPostcopy) && stopped:
-			if !handedOver {
+			if !d.handedOver {
 				d.result.Postcopy = d.result.Postcopy || now.Status == statusPostcopy
-				err, handedOver = d.handOver(ctx), true
+				err = d.handOver(ctx)
 			}
 			if now.Status == statusDone {
 				return err
@@ -74,7 +73,7 @@ func (d *departure) explain(ctx context.Context, now migration) error {
 
 // handOver gives the stopped source's guest to the destination.
 func (d *departure) handOver(ctx context.Context) error {
-	if _, err := d.control.ask(ctx, message{Kind: kindPrepare}); err != nil {
+	if err := d.control.ask(ctx, message{Kind: kindPrepare}); err != nil {
 		return err
 	}
 	// Looking again also keeps a commit from going to a link that is known to be dead.
@@ -86,18 +85,22 @@ func (d *departure) handOver(ctx context.Context) error {
 	}
 	d.committed = true
 	commit := message{Kind: kindCommit, Run: d.result.Running, Postcopy: d.result.Postcopy}
-	if _, err := d.control.ask(context.WithoutCancel(ctx), commit); err != nil {
+	if err := d.control.ask(context.WithoutCancel(ctx), commit); err != nil {
 		var abort *abortError
 		if errors.As(err, &abort) && abort.neverRan && !d.plan.Resume {
 			d.committed = false
 		}
 		return err
 	}
+	d.handedOver = true
 	if at := d.source.Stopped(); d.result.Running && !at.IsZero() {
 		d.result.Downtime = time.Since(at)
 	}
 	return nil
 }
+
+// arrived is the state of a postcopy that ended just as it was given up.
+const arrived State = -1
 
 // settle brings the source to rest after a failure, and restarts the guest if the
 // destination cannot have. The relay is closed, so QEMU is not blocked on it.
@@ -120,6 +123,8 @@ func (d *departure) settle(ctx context.Context) (State, error) {
 				ended = true
 				return false, d.source.do(ctx, "migrate_cancel")
 			}
+		case d.handedOver && now.Status == statusDone:
+			state = arrived
 		case d.committed:
 			state = InDoubt
 		case guest == guestRunning:

@@ -1,7 +1,12 @@
 package qemu
 
 import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
 	"io"
+	"math/rand/v2"
 	"net"
 	"sync"
 	"sync/atomic"
@@ -126,6 +131,43 @@ func TestLinkBreaksAtEveryStep(t *testing.T) {
 		})
 	}
 }
+
+// Whatever fails, and whenever, the guest ends up in the one place that is reported.
+func TestRandomFailures(t *testing.T) {
+	slow(t)
+	for seed := range uint64(*seeds) {
+		t.Run(fmt.Sprint("seed=", seed), func(t *testing.T) {
+			random := rand.New(rand.NewPCG(seed, 0))
+			source, destination := small.Source(t), small.Destination(t)
+			call := receive(t, &Receiver{QMP: destination.QMP}, "rdma", "127.0.0.1:0")
+			ctx, cancel := context.WithCancel(t.Context())
+			defer cancel()
+			kind, struck := random.IntN(3), make(chan struct{})
+			time.AfterFunc(time.Duration(random.IntN(80_000))*time.Microsecond, func() {
+				defer close(struck)
+				[]func(){cancel, call.cancel, func() { _ = destination.Process.Kill() }}[kind]()
+			})
+			s := &Sender{QMP: source.QMP, Channels: 1 + random.IntN(3), DowntimeLimit: time.Second}
+			_, err := s.Send(ctx, []string{"shm", "iwarp"}[random.IntN(2)], call.address)
+			<-struck
+			var failure *Error
+			switch killed := kind == 2; {
+			case killed && (err == nil || errors.As(err, &failure) && failure.State == InDoubt):
+				if status := source.Status(); status != guestLeft {
+					t.Errorf("the source is %q after %v", status, err)
+				}
+			case err == nil:
+				qemutest.CheckMoved(source, destination)
+			default:
+				wantState(t, err, SourceRunning, "")
+				source.CheckRuns()
+				destination.CheckNeverRan()
+			}
+		})
+	}
+}
+
+var seeds = flag.Int("seeds", 8, "how many random failures to try")
 
 func TestDestinationDiesAfterLoading(t *testing.T) {
 	slow(t)

@@ -171,6 +171,9 @@ func (vm *VM) CheckRuns() {
 // CheckNeverRan fails the test if a destination has run the guest.
 func (vm *VM) CheckNeverRan() {
 	vm.t.Helper()
+	// With multifd, a QEMU whose migration broke off may hang instead of exiting.
+	vm.Monitor.Timeout = time.Second
+	defer func() { vm.Monitor.Timeout = patience }()
 	if status := vm.Status(); status == "running" || len(vm.port()) > 0 {
 		vm.t.Fatalf("the destination is %q, and its guest wrote %q", status, vm.port())
 	}

@@ -24,6 +24,10 @@ func (r *Refusal) Error() string { return fmt.Sprintf("QEMU refused %s: %q", r.C
 // ErrGone means that QEMU closed the monitor.
 var ErrGone = errors.New("QEMU has exited; its standard error says why")
 
+// ErrOutOfStep means that the answer was not to this command. QEMU gives a new
+// connection the answer that an earlier one did not wait for.
+var ErrOutOfStep = errors.New("QEMU's answer does not fit the command")
+
 // A Monitor connects at the first call, and again after one that failed. Only one
 // goroutine may use it at a time.
 type Monitor struct {
@@ -100,7 +104,7 @@ func Call[R, A any](ctx context.Context, m *Monitor, command string, args A) (R,
 	if err == nil {
 		if err = json.Unmarshal(answer, &reply); err != nil || reply.ID != id {
 			m.Close()
-			err = fmt.Errorf("QEMU answered %s with %.200q", command, answer)
+			err = fmt.Errorf("%w %s: %.200q", ErrOutOfStep, command, answer)
 		}
 	}
 	return reply.Return, err

@@ -1,0 +1,210 @@
+package main
+
+import (
+	"bufio"
+	"bytes"
+	"encoding/json"
+	"io"
+	"os"
+	"os/exec"
+	"regexp"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/weft/weft/internal/qemutest"
+	"github.com/weft/weft/internal/qmp"
+	"github.com/weft/weft/internal/race"
+	"github.com/weft/weft/qemu"
+)
+
+// A migrateEnd is a running "weft migrate".
+type migrateEnd struct {
+	*exec.Cmd
+	t       testing.TB
+	stdout  bytes.Buffer
+	stderr  *bufio.Reader
+	said    string // once it has ended
+	address string // of a receiver
+}
+
+func startMigrateEnd(t testing.TB, role string, vm *qemutest.VM, args ...string) *migrateEnd {
+	t.Helper()
+	e := &migrateEnd{t: t, Cmd: exec.CommandContext(t.Context(), os.Args[0], append([]string{"migrate", role, "--qmp", vm.QMP}, args...)...)}
+	e.Env, e.Stdout = append(os.Environ(), asCommand+"=1"), &e.stdout
+	stderr, err := e.StderrPipe()
+	if err == nil {
+		err = e.Start()
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+	e.stderr = bufio.NewReader(stderr)
+	t.Cleanup(func() { _ = e.Wait() }) // the context has killed it
+	return e
+}
+
+func startMigrateReceiver(t testing.TB, vm *qemutest.VM, args ...string) *migrateEnd {
+	t.Helper()
+	e := startMigrateEnd(t, "receive", vm, append(args, "--listen", "127.0.0.1:0")...)
+	for listening := regexp.MustCompile(`msg=listening address=(\S+)`); e.address == ""; {
+		line, err := e.stderr.ReadString('\n')
+		if err != nil || strings.HasPrefix(line, "weft:") {
+			t.Fatalf("the receiver did not listen: %s", line)
+		}
+		if match := listening.FindStringSubmatch(line); match != nil {
+			e.address = match[1]
+		}
+	}
+	return e
+}
+
+// ends waits for the exit status, and for a text on stdout or stderr.
+func (e *migrateEnd) ends(status int, want string) {
+	e.t.Helper()
+	stderr, _ := io.ReadAll(e.stderr)
+	err := e.Wait()
+	if e.said = e.stdout.String() + string(stderr); e.ProcessState.ExitCode() != status || !strings.Contains(e.said, want) {
+		e.t.Fatalf("weft %v: %v\n%swant status %d and %q", e.Args[1:], err, e.said, status, want)
+	}
+}
+
+func (e *migrateEnd) summary() (s migrateSummary) {
+	e.t.Helper()
+	e.ends(0, "")
+	if err := json.Unmarshal(e.stdout.Bytes(), &s); err != nil {
+		e.t.Fatal(err)
+	}
+	return s
+}
+
+func migrationPair(t *testing.T, guest qemutest.Guest) (source, destination *qemutest.VM) {
+	if race.Enabled {
+		t.Skip("too slow for the race detector")
+	}
+	return guest.Source(t), guest.Destination(t)
+}
+
+var migratingGuest = qemutest.Guest{MiB: 8}
+
+// awaitTransfer waits until the migration is well into the memory.
+func awaitTransfer(t *testing.T, source *qemutest.VM) {
+	t.Helper()
+	qemutest.Eventually(t, "the transfer", func() bool {
+		now, _ := qmp.Call[struct {
+			Status string
+			RAM    struct{ Transferred int }
+		}](t.Context(), source.Monitor, "query-migrate", qmp.None{})
+		return now.Status == "active" && now.RAM.Transferred > 1<<20
+	})
+}
+
+func TestMigrateNeverLosesTheGuest(t *testing.T) {
+	for _, c := range []struct {
+		name, victim string
+		signal       syscall.Signal
+		says         string
+	}{
+		{"Ctrl-C", "sender", syscall.SIGINT, "interrupt"},
+		{"Ctrl-C at the receiver", "receiver", syscall.SIGINT, "interrupt"},
+		{"killed sender", "sender", syscall.SIGKILL, ""},
+		{"killed receiver", "receiver", syscall.SIGKILL, "link to the other end broke"},
+		{"killed destination", "destination", syscall.SIGKILL, "QEMU has exited"},
+		{"stalled link", "receiver", syscall.SIGSTOP, "stalled"},
+		{"frozen destination", "destination", syscall.SIGSTOP, "stalled"},
+	} {
+		for provider, channels := range map[string]string{"shm": "1", "iwarp": "4"} {
+			t.Run(c.name+"/"+provider, func(t *testing.T) {
+				t.Parallel()
+				source, destination := migrationPair(t, migratingGuest)
+				receiver := startMigrateReceiver(t, destination)
+				args := []string{"--provider", provider, "--channels", channels}
+				endless := append(slices.Clip(args), "--bandwidth", "32m", "--downtime", "1ms", receiver.address)
+				if c.signal == syscall.SIGSTOP {
+					endless = append(endless, "--timeout", "2s")
+				}
+				sender := startMigrateEnd(t, "send", source, endless...)
+				awaitTransfer(t, source)
+				victim := map[string]*os.Process{"sender": sender.Process, "receiver": receiver.Process, "destination": destination.Process}[c.victim]
+				if err := victim.Signal(c.signal); err != nil {
+					t.Fatal(err)
+				}
+				if c.says == "" {
+					sender.ends(-1, "")
+					qemutest.Eventually(t, "the source to give up", func() bool { return source.Migration() == "failed" })
+				} else {
+					sender.ends(1, qemu.SourceRunning.String())
+				}
+				if c.signal == syscall.SIGSTOP {
+					_ = victim.Signal(syscall.SIGCONT)
+				}
+				if !strings.Contains(sender.said, c.says) {
+					t.Errorf("the sender said %q, want %q", sender.said, c.says)
+				}
+				if c.name != "killed receiver" {
+					receiver.ends(1, "was not started here")
+				}
+				source.CheckRuns()
+				destination.CheckNeverRan()
+
+				destination = migratingGuest.Destination(t)
+				receiver = startMigrateReceiver(t, destination)
+				startMigrateEnd(t, "send", source, append(args, "--downtime", "1s", receiver.address)...).ends(0, "by precopy over "+provider+"; downtime")
+				receiver.ends(0, "migrated")
+				qemutest.CheckMoved(source, destination)
+			})
+		}
+	}
+}
+
+func TestMigrateResumesPostcopy(t *testing.T) {
+	source, destination := migrationPair(t, qemutest.Guest{MiB: 48})
+	destination.NeedPostcopy()
+	receiver := startMigrateReceiver(t, destination)
+	sender := startMigrateEnd(t, "send", source, "--postcopy", "--bandwidth", "64m", "--downtime", "1ms", receiver.address)
+	awaitTransfer(t, source)
+	// The guest then has to ask for its pages one by one, which leaves time to interfere.
+	source.Do("migrate-set-parameters", `{"max-postcopy-bandwidth": 1000000}`)
+	qemutest.Eventually(t, "the guest to move", func() bool { return destination.Status() == "running" })
+	_ = receiver.Process.Kill()
+	sender.ends(1, qemu.PostcopyPaused.String())
+	qemutest.Eventually(t, "the destination to pause", func() bool { return destination.Migration() == "postcopy-paused" })
+
+	receiver = startMigrateReceiver(t, destination)
+	if s := startMigrateEnd(t, "send", source, "--json", receiver.address).summary(); !s.Postcopy || !s.Running {
+		t.Errorf("got %+v", s)
+	}
+	receiver.ends(0, "by postcopy")
+	qemutest.CheckMoved(source, destination)
+}
+
+func TestMigrateWithMutualTLS(t *testing.T) {
+	source, destination := migrationPair(t, migratingGuest)
+	ours, other := newCredentials(t), newCredentials(t)
+	receiver := startMigrateReceiver(t, destination, append(ours.args(), "--json")...)
+	for _, args := range [][]string{nil, other.args(), tlsFlags{other.cert, other.key, ours.ca}.args()} {
+		startMigrateEnd(t, "send", source, append(args, receiver.address)...).ends(1, qemu.SourceRunning.String())
+	}
+	sent := startMigrateEnd(t, "send", source, append(ours.args(), "--json", "--channels", "2", receiver.address)...).summary()
+	if received := receiver.summary(); sent.Provider != "shm" || sent.Channels != 2 || sent.Seconds <= 0 || sent.DowntimeSeconds <= 0 ||
+		received.DowntimeSeconds != sent.DowntimeSeconds {
+		t.Errorf("sent %+v, and received %+v", sent, received)
+	}
+	qemutest.CheckMoved(source, destination)
+}
+
+func TestMigrateFrozenSource(t *testing.T) {
+	source, _ := migrationPair(t, migratingGuest)
+	if err := source.Process.Signal(syscall.SIGSTOP); err != nil {
+		t.Fatal(err)
+	}
+	startMigrateEnd(t, "send", source, "--timeout", "1s", t.TempDir()+"/nobody").ends(1, "did not answer within 1s")
+}
+
+func TestMigrateProgressLine(t *testing.T) {
+	got := describeMigration(qemu.Progress{Remaining: 512 << 20, Speed: 2 << 30, DirtyRate: 3 << 20, Pass: 2})
+	if want := "512MiB left, 2GiB/s, dirty 3MiB/s, pass 2"; got != want {
+		t.Errorf("got %q, want %q", got, want)
+	}
+}
