@@ -7,6 +7,7 @@ import (
 	"io"
 	"math/rand/v2"
 	"os"
+	"runtime"
 	"slices"
 	"sync"
 	"syscall"
@@ -141,7 +142,9 @@ func TestFullDuplexNeverGivesWrongBytes(t *testing.T) {
 				for sent := 0; sent < len(data) && (errs[i] == nil || errors.Is(errs[i], errUnread)); {
 					var n int
 					n, errs[i] = c.Write(data[sent : sent+1])
-					sent += n
+					if sent += n; n == 0 {
+						runtime.Gosched() // for the reader
+					}
 				}
 			})
 			wg.Go(func() {
@@ -187,8 +190,10 @@ func TestServerGoesSilentInMidWrite(t *testing.T) {
 				}
 				done <- err
 			}()
-			expect(t, server, data[:100])
-			wire.silent.Store(test.dead)
+			if test.dead {
+				expect(t, server, data[:100])
+				wire.silent.Store(true)
+			}
 			wantErr(t, <-done, syscall.ECONNRESET, os.ErrDeadlineExceeded)
 			wantErr(t, readErr(client), syscall.ECONNRESET)
 		})

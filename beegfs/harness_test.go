@@ -103,9 +103,10 @@ func (e tapped) Connect(ctx context.Context, p rdma.Params) (rdma.Params, error)
 func (e tapped) Post(work []rdma.Work) (bool, error) {
 	e.mu.Lock()
 	for _, w := range work {
-		if w.Op == rdma.OpRead {
+		switch w.Op {
+		case rdma.OpRead:
 			e.reads.Add(1)
-		} else if w.Op == rdma.OpSend {
+		case rdma.OpSend:
 			e.sends = append(e.sends, w.Len())
 		}
 	}
