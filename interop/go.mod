@@ -3,14 +3,15 @@ module github.com/weft/weft/interop
 go 1.26.0
 
 require (
+	github.com/cloudsoda/go-smb2 v0.0.0-20261105190815-95be04a983b8
 	github.com/go-git/go-billy/v5 v5.6.0
 	github.com/weft/weft v0.0.0
 	github.com/willscott/go-nfs v0.0.4
 	github.com/willscott/go-nfs-client v0.0.0-20240104095149-b44639837b00
+	google.golang.org/grpc v1.85.0
 )
 
 require (
-	github.com/cloudsoda/go-smb2 v0.0.0-20261105190815-95be04a983b8 // indirect
 	github.com/cloudsoda/sddl v0.0.0-20261105185302-1c8f96799263 // indirect
 	github.com/cyphar/filepath-securejoin v0.2.5 // indirect
 	github.com/ebitengine/purego v0.11.3 // indirect
@@ -28,6 +29,9 @@ require (
 	golang.org/x/crypto v0.60.0 // indirect
 	golang.org/x/net v0.64.0 // indirect
 	golang.org/x/sys v0.51.0 // indirect
+	golang.org/x/text v0.44.0 // indirect
+	google.golang.org/genproto/googleapis/rpc v0.0.0-20260817212433-ac3dfec99bb1 // indirect
+	google.golang.org/protobuf v1.36.12 // indirect
 )
 
 replace github.com/weft/weft => ../
