@@ -100,7 +100,7 @@ func TestLabIdleWithFewCredits(t *testing.T) {
 		// Each keepalive after the first proves that the one before was answered.
 		before := g.Stats().Transport.KeepAlives
 		eventually(t, "four keepalives", func() bool { return g.Stats().Transport.KeepAlives >= before+4 })
-		roundTrip(t, dir, sambaShare, 1, 300_000)
+		roundTrip(t, dir, sambaShare, 1, 1_000_000) // long enough to use up the first grant
 		if s := g.Stats(); s.Accepted != 1 || s.Failed != 0 {
 			t.Errorf("the client had to reconnect: %+v", s)
 		}

@@ -33,6 +33,11 @@ func (k *credits) receive(f *fragment, limit int) error {
 	return nil
 }
 
+// requested is how many credits to ask for, however few we give. Linux's client posts
+// receives only up to about this number and frees none until it has a whole message,
+// so asking for fewer than its 255 would stall a long one.
+func (c *Conn) requested() uint16 { return uint16(max(c.cfg.Credits, 255)) }
+
 // low reports whether a grant is worth a message of its own. One such message never
 // makes the peer's answer true in turn.
 func (k *credits) low() bool { return k.theirs <= (k.target-1)/2 }

@@ -52,7 +52,7 @@ func (c *Conn) sendGreeting(b []byte) error {
 
 func (c *Conn) offer(send, receive int) offer {
 	return offer{
-		minVersion: version, maxVersion: version, requested: uint16(c.cfg.Credits),
+		minVersion: version, maxVersion: version, requested: c.requested(),
 		preferredSend: uint32(send), maxReceive: uint32(receive), maxFragmented: uint32(c.cfg.MaxMessage),
 	}
 }

@@ -108,7 +108,7 @@ func (c *Conn) flush() {
 
 // send reports whether the fragment was posted. If not, the link is about to end.
 func (c *Conn) send(data []byte, remaining int) bool {
-	f := fragment{requested: uint16(c.cfg.Credits), granted: uint16(c.grant()), remaining: uint32(remaining), data: data}
+	f := fragment{requested: c.requested(), granted: uint16(c.grant()), remaining: uint32(remaining), data: data}
 	if c.timers.probeDue {
 		f.flags, f.requested = flagResponseRequested, probeCredits
 		c.stats.KeepAlives++
