@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"reflect"
 	"strings"
+	"syscall"
 	"testing"
 	"testing/fstest"
 )
@@ -51,7 +52,7 @@ func machine(changes files) Machine {
 		if text, ok := all[name[1:]]; !ok {
 			return fs.ErrNotExist
 		} else if text == "denied" {
-			return fs.ErrPermission
+			return syscall.EACCES
 		}
 		return nil
 	}}
@@ -82,7 +83,7 @@ func TestEachFaultIsNamedWithItsCure(t *testing.T) {
 		{files{"usr/lib64/librdmacm": gone}, "librdmacm.so.1 is not", "apt-get install librdmacm1"},
 		{files{"usr/lib64/libibverbs/": gone}, "rdmav", "ibverbs-providers"},
 		{files{"dev/infiniband/rdma_cm": gone}, "rdma_cm is missing", "modprobe rdma_ucm"},
-		{files{"dev/infiniband/uverbs1": "denied"}, "uverbs1 cannot be opened", "chmod a+rw /dev/infiniband/uverbs1"},
+		{files{"dev/infiniband/uverbs1": "denied", ".dockerenv": ""}, "uverbs1 cannot be opened", "chmod a+rw /dev/infiniband/uverbs1"},
 		{files{"dev/infiniband/uverbs0": gone, ".dockerenv": ""}, "in this container", "--device /dev/infiniband"},
 		{files{"sys/class/infiniband_verbs/uverbs1": gone}, "mlx5_1 has no device node", "modprobe ib_uverbs"},
 		{files{roce + "ports/1/state": "1: DOWN"}, "port 1 of mlx5_0 is down", "ip link set eth0 up"},

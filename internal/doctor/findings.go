@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 )
 
 // A Finding is something that keeps a provider from working, or from working well.
@@ -81,7 +82,7 @@ func (m Machine) checkNode(f *findings, name, module string) {
 	node := "/dev/infiniband/" + name
 	switch err := m.Open(node); {
 	case err == nil:
-	case m.inContainer():
+	case m.inContainer() && !errors.Is(err, syscall.EACCES): // which the node's own mode gives
 		f.add(passIn, "%s cannot be used in this container: %v", node, unwrapPath(err))
 	case errors.Is(err, fs.ErrNotExist):
 		f.add("modprobe "+module+"; in a container, "+passIn, "%s is missing", node)
