@@ -11,8 +11,13 @@ import (
 	"github.com/weft/weft"
 )
 
-// bufferBudget bounds the buffers of all lanes together, in each direction.
-const bufferBudget = 8 << 20
+const (
+	// bufferBudget bounds the buffers of all lanes together, in each direction.
+	bufferBudget = 8 << 20
+
+	// socketBuffer lets the relay run ahead of QEMU, and so sleep less often.
+	socketBuffer = 1 << 20
+)
 
 // A stream is a *weft.Conn, a *tls.Conn or a *net.UnixConn.
 type stream interface {
@@ -52,6 +57,7 @@ type relay struct {
 func (r *relay) attach(local *net.UnixConn) {
 	lane := r.lanes[len(r.locals)]
 	r.locals = append(r.locals, local)
+	_ = local.SetWriteBuffer(socketBuffer) // only a wish
 	// A lane that cannot shrink its buffers still works.
 	if share, now := bufferBudget/len(r.lanes), lane.raw.Options(); share < max(now.ReadBuffer, now.WriteBuffer) {
 		_ = lane.raw.SetReadBuffer(min(share, now.ReadBuffer))

@@ -192,7 +192,12 @@ func TestLanesStallWhileControlLives(t *testing.T) {
 	var link middle
 	defer link.frozen.Store(false)
 	s := neverConverges(source)
-	s.Timeout, s.Progress = 2*time.Second, func(p Progress) { link.frozen.Store(p.Remaining < p.Total || link.frozen.Load()) }
+	s.Timeout = 2 * time.Second
+	s.Progress = func(p Progress) {
+		if p.DirtyRate > 0 {
+			link.frozen.Store(true)
+		}
+	}
 	_, err := s.Send(t.Context(), "rdma", link.start(t, call.address))
 	wantState(t, err, SourceRunning, "no byte moved")
 	source.CheckRuns()
