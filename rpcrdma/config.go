@@ -104,7 +104,8 @@ type Pool struct {
 
 // NewPool returns an empty pool of at most limit bytes.
 func NewPool(limit int) *Pool {
-	return &Pool{limit: limit, calls: bulk.New(limit / 2), replies: bulk.New(limit / 2)}
+	calls, replies := bulk.NewPair(limit / 2)
+	return &Pool{limit: limit, calls: calls, replies: replies}
 }
 
 // Size returns the bytes that p now holds.

@@ -37,6 +37,10 @@ type Pool struct {
 	turn  chan struct{} // held by the caller whose turn it is, so that none starves
 	freed chan struct{} // tells it of a Release
 
+	// The two of a pair compete for the memory that the process may lock.
+	sibling *Pool
+	defers  bool // it may wait for the sibling's buffers
+
 	mu       sync.Mutex
 	size     int
 	lent     int       // buffers
@@ -49,6 +53,15 @@ type Pool struct {
 // New returns an empty pool.
 func New(limit int) *Pool {
 	return &Pool{limit: limit, turn: make(chan struct{}, 1), freed: make(chan struct{}, 1)}
+}
+
+// NewPair returns two pools, each with this limit, that free each other's idle
+// buffers when no more memory can be locked. The first then also waits for the
+// second's, so a holder of the second's must not ask the first for a registered one.
+func NewPair(limit int) (first, second *Pool) {
+	first, second = New(limit), New(limit)
+	first.sibling, second.sibling, first.defers = second, first, true
+	return first, second
 }
 
 // Size returns the bytes that p holds.
@@ -140,16 +153,29 @@ func await(ctx context.Context, user *User, send chan<- struct{}, receive <-chan
 // awaitLockedMemory frees idle buffers, or waits for one. If the caller's is the
 // only buffer there is, it returns cause.
 func (p *Pool) awaitLockedMemory(ctx context.Context, user *User, cause error) error {
-	p.mu.Lock()
-	victims, others := p.evict(len(p.idle)), p.lent > 1
-	p.mu.Unlock()
-	switch discard(victims); {
-	case len(victims) > 0:
+	freed, lent := p.freeIdle()
+	if !freed && p.sibling != nil {
+		var theirs int
+		if freed, theirs = p.sibling.freeIdle(); p.defers {
+			lent += theirs
+		}
+	}
+	switch {
+	case freed:
 		return nil
-	case others:
+	case lent > 1:
 		return await(ctx, user, nil, p.freed)
 	}
 	return cause
+}
+
+// freeIdle reports whether there were idle buffers, and how many others were out.
+func (p *Pool) freeIdle() (freed bool, lent int) {
+	p.mu.Lock()
+	victims, lent := p.evict(len(p.idle)), p.lent
+	p.mu.Unlock()
+	discard(victims)
+	return len(victims) > 0, lent
 }
 
 // take returns nil if the limit stands in the way.
@@ -240,6 +266,12 @@ func (b *Buffer) Release() {
 		p.scheduleSweep()
 	}
 	p.mu.Unlock()
+	if p.wake(); p.sibling != nil && p.sibling.defers {
+		p.sibling.wake()
+	}
+}
+
+func (p *Pool) wake() {
 	select {
 	case p.freed <- struct{}{}:
 	default:

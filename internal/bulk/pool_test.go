@@ -92,3 +92,25 @@ func TestGetGivesUp(t *testing.T) {
 	close(done)
 	want(t.Context(), 1, false, net.ErrClosed)
 }
+
+func TestPairSharesLockedMemory(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		first, second := NewPair(1 << 20)
+		user := &User{Endpoint: locker{locked: new(atomic.Int64), limit: int64(Size(1))}}
+		get := func(p *Pool) *Buffer {
+			t.Helper()
+			b, err := p.Get(t.Context(), user, 1, true)
+			if err != nil {
+				t.Fatal(err)
+			}
+			return b
+		}
+		get(first).Release()
+		time.AfterFunc(time.Second, get(second).Release)
+		b := get(first)
+		if _, err := second.Get(t.Context(), user, 1, true); !errors.Is(err, syscall.ENOMEM) {
+			t.Fatalf("got %v, but the second must not wait for the first", err)
+		}
+		b.Release()
+	})
+}
