@@ -147,7 +147,9 @@ func (c *Conn) fetchCall(ctx context.Context, a arrival) (*Message, error) {
 	}
 	defer a.inline.Release()
 	if err != nil {
-		c.link.Abort(check.Lost(err)) // the client would wait for ever
+		if !c.closed { // or Close is still delivering what was written
+			c.link.Abort(check.Lost(err)) // the client would wait for ever
+		}
 		return nil, err
 	}
 	if err := c.readChunks(m, x.header.reads, a.inline.data); err != nil {
