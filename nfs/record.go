@@ -35,7 +35,8 @@ var records = framed.Framing{LastBit: 1 << 31, Max: maxMessage}
 // it, and many write.
 type recordConn struct {
 	net.Conn
-	in *bufio.Reader
+	in      *bufio.Reader
+	bounded bool // the read deadline is set
 
 	writing sync.Mutex
 	header  [framed.HeaderSize]byte
@@ -53,6 +54,7 @@ func (c *recordConn) read(alloc func(size int) (*rpcrdma.Message, error), spare 
 	if _, err := c.in.Peek(1); err != nil {
 		return nil, 0, err
 	}
+	defer c.unbound()
 	for last := false; !last && err == nil; {
 		var n int
 		if n, last, err = c.readHeader(size); err == nil && m == nil {
@@ -60,6 +62,7 @@ func (c *recordConn) read(alloc func(size int) (*rpcrdma.Message, error), spare 
 			if last {
 				room = min(n+spare, maxMessage)
 			}
+			c.unbound() // the wait for memory is not the peer's doing
 			m, err = alloc(room)
 		}
 		if err == nil {
@@ -75,7 +78,7 @@ func (c *recordConn) read(alloc func(size int) (*rpcrdma.Message, error), spare 
 
 func (c *recordConn) readHeader(before int) (size int, last bool, err error) {
 	if c.in.Buffered() < framed.HeaderSize {
-		defer c.bound()()
+		c.bound()
 	}
 	header, err := c.in.Peek(framed.HeaderSize)
 	if err != nil {
@@ -87,20 +90,27 @@ func (c *recordConn) readHeader(before int) (size int, last bool, err error) {
 
 func (c *recordConn) readFull(p []byte) error {
 	if c.in.Buffered() < len(p) {
-		defer c.bound()()
+		c.bound()
 	}
 	_, err := io.ReadFull(c.in, p)
 	return unexpected(err)
 }
 
-// bound sets the read deadline, and returns what clears it. A failure to do either
-// shows in the next read.
-func (c *recordConn) bound() func() {
-	_ = c.SetReadDeadline(time.Now().Add(stallTimeout))
-	return c.unbound
+// bound sets one read deadline for all the fragments of a record, and unbound clears
+// it. A failure to do either shows in the next read.
+func (c *recordConn) bound() {
+	if !c.bounded {
+		c.bounded = true
+		_ = c.SetReadDeadline(time.Now().Add(stallTimeout))
+	}
 }
 
-func (c *recordConn) unbound() { _ = c.SetReadDeadline(time.Time{}) }
+func (c *recordConn) unbound() {
+	if c.bounded {
+		c.bounded = false
+		_ = c.SetReadDeadline(time.Time{})
+	}
+}
 
 func unexpected(err error) error {
 	if err == io.EOF {

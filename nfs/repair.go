@@ -125,6 +125,7 @@ func (r *repairer) fetch(ctx context.Context, getattr []byte) (status uint32, at
 func (r *repairer) exchange(ctx context.Context, call []byte) ([]byte, error) {
 	conn := r.conn
 	defer context.AfterFunc(ctx, func() { conn.Close() })()
+	defer conn.unbound()
 	if err := conn.write(call); err != nil {
 		return nil, err
 	}
