@@ -9,12 +9,18 @@ import (
 	"net"
 	"sync/atomic"
 	"syscall"
+	"time"
 
 	"github.com/weft/weft"
 	"github.com/weft/weft/internal/pool"
 )
 
-const bufferSize = 64 << 10
+const (
+	bufferSize = 64 << 10
+
+	// lastWords is how long a peer has to take what was sent by one that has gone.
+	lastWords = 30 * time.Second
+)
 
 // Join copies both ways until both have ended, and closes a and b. It adds the bytes
 // that it writes to each to toA and toB.
@@ -57,6 +63,8 @@ func (e *end) Write(p []byte) (int, error) {
 func forward(from, to *end) error {
 	err := pump(from.Conn, to)
 	if to.writeErr.Load() != nil {
+		// Nobody reads from any more, so its peer may be stuck in a write and never read.
+		_ = from.SetWriteDeadline(time.Now().Add(lastWords)) // fails only if it is closed
 		return err
 	}
 	// TCP reports a reset only once, so a write may have taken it from this read.
