@@ -31,6 +31,12 @@ const (
 	networkInterval = time.Millisecond
 
 	maxSkips = 127
+
+	// A yield that takes this long gave a whole time slice to another program. A
+	// sleeper would have been woken at once, so nobody spins for a while: the longer,
+	// the more often it happens.
+	lostSlice              = 500 * time.Microsecond
+	minCrowded, maxCrowded = time.Millisecond, 256 * time.Millisecond
 )
 
 var epoch = time.Now()
@@ -90,8 +96,10 @@ func (p *Pump) spinUntil(w *Waiter, start time.Duration) bool {
 		}
 		if now > courtesy && polls-offeredAt >= courtesyPolls {
 			p.Unlock()
-			processors.offer()
-			p.Lock()
+			crowded := processors.offer(now)
+			if p.Lock(); crowded {
+				return false
+			}
 			courtesy, offeredAt = Now()+courtesyInterval, polls
 		}
 	}
@@ -105,12 +113,17 @@ type sharing struct {
 	limit    atomic.Int32 // GOMAXPROCS, as of lastTurn
 	lastTurn atomic.Int64
 
+	crowdedUntil, crowdedFor atomic.Int64
+
 	mu       sync.Mutex
 	runnable [1]metrics.Sample
 }
 
 // take reports whether one more goroutine may spin, and if so counts it.
 func (s *sharing) take(now time.Duration) bool {
+	if int64(now) < s.crowdedUntil.Load() {
+		return false
+	}
 	limit := s.limit.Load()
 	if last := s.lastTurn.Load(); (limit == 0 || now-time.Duration(last) > networkInterval) &&
 		s.lastTurn.CompareAndSwap(last, int64(now)) {
@@ -128,8 +141,9 @@ func (s *sharing) take(now time.Duration) bool {
 }
 
 // offer lets others run: what we wait for may well be their work. It asks before
-// calling Gosched, which would otherwise wake an idle thread to no purpose.
-func (s *sharing) offer() {
+// calling Gosched, which would otherwise wake an idle thread to no purpose. It reports
+// whether other programs are competing for the core.
+func (s *sharing) offer(now time.Duration) (crowded bool) {
 	wanted := false
 	if s.mu.TryLock() {
 		metrics.Read(s.runnable[:])
@@ -139,7 +153,22 @@ func (s *sharing) offer() {
 	}
 	if wanted {
 		runtime.Gosched()
-	} else {
-		yieldThread()
+		return false
 	}
+	yieldThread()
+	after := Now()
+	if crowded = after-now > lostSlice; crowded {
+		s.noteCrowded(now, after)
+	}
+	return crowded
+}
+
+// noteCrowded records a slice that was lost between from and to.
+func (s *sharing) noteCrowded(from, to time.Duration) {
+	pause := minCrowded
+	if last := time.Duration(s.crowdedFor.Load()); from-time.Duration(s.crowdedUntil.Load()) < 4*lostSlice+last/4 {
+		pause = min(max(4*last, minCrowded), maxCrowded)
+	}
+	s.crowdedFor.Store(int64(pause))
+	s.crowdedUntil.Store(int64(to + pause))
 }

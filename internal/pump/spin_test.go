@@ -42,3 +42,25 @@ func TestSpinnersAreCappedAndLeaveTheNetworkATurn(t *testing.T) {
 		t.Fatal("the last processor was not given up exactly once")
 	}
 }
+
+func TestNobodySpinsWhileOtherProgramsTakeTheCores(t *testing.T) {
+	var s sharing
+	now := time.Hour
+	loseSlice := func() (pause time.Duration) {
+		s.noteCrowded(now, now+lostSlice)
+		for now += lostSlice; !s.take(now); now += time.Millisecond {
+			pause += time.Millisecond
+		}
+		s.spinners.Add(-1)
+		return pause
+	}
+	for range 10 {
+		loseSlice()
+	}
+	if pause := loseSlice(); pause < maxCrowded {
+		t.Errorf("on a crowded machine the pause is only %v", pause)
+	}
+	if now += time.Second; loseSlice() > 2*minCrowded {
+		t.Error("one stray slice stops spinning for long")
+	}
+}
