@@ -78,34 +78,38 @@ func TestInterimResponseAndCancel(t *testing.T) {
 func TestBadMessageEndsOnlyItsConnection(t *testing.T) {
 	b := newBench(t, Options{})
 	bystander, itsServer := b.dial()
-	for text, script := range map[string]func(d smbdirect.Descriptor) (request, response []byte){
-		"is signed and names": func(d smbdirect.Descriptor) (_, _ []byte) {
-			return readRequest(1, 9).through(channelRDMA, d).with(atFlags, flagSigned), nil
+	responses := map[string][]byte{
+		"with 10 bytes, where 9": readResponse(1, noise(10)),
+		"backend signed":         readResponse(1, noise(9)).with(atFlags, flagSigned),
+	}
+	for text, script := range map[string]func(d smbdirect.Descriptor) []byte{
+		"is signed and names": func(d smbdirect.Descriptor) []byte {
+			return readRequest(1, 9).through(channelRDMA, d).with(atFlags, flagSigned)
 		},
-		"unsupported channel 3": func(d smbdirect.Descriptor) (_, _ []byte) { return readRequest(1, 9).through(3, d), nil },
-		"no list of buffer":     func(smbdirect.Descriptor) (_, _ []byte) { return readRequest(1, 9).through(channelRDMA), nil },
-		"descriptors cover 64":  func(d smbdirect.Descriptor) (_, _ []byte) { return readRequest(1, 65).through(channelRDMA, d), nil },
-		"above the negotiated":  func(d smbdirect.Descriptor) (_, _ []byte) { return readRequest(1, 9<<20).through(channelRDMA, d), nil },
-		"in a packet of 127": func(d smbdirect.Descriptor) (_, _ []byte) {
-			return readRequest(1, 9).through(channelRDMA, d)[:127], nil
+		"unsupported channel 3": func(d smbdirect.Descriptor) []byte { return readRequest(1, 9).through(3, d) },
+		"no list of buffer":     func(smbdirect.Descriptor) []byte { return readRequest(1, 9).through(channelRDMA) },
+		"descriptors cover 64":  func(d smbdirect.Descriptor) []byte { return readRequest(1, 65).through(channelRDMA, d) },
+		"above the negotiated":  func(d smbdirect.Descriptor) []byte { return readRequest(1, 9<<20).through(channelRDMA, d) },
+		"in a packet of 127": func(d smbdirect.Descriptor) []byte {
+			return readRequest(1, 9).through(channelRDMA, d)[:127]
 		},
-		"offset 68": func(smbdirect.Descriptor) (_, _ []byte) { return readRequest(1, 9).with(atNextCommand, 68), nil },
-		"ID of a request in flight": func(d smbdirect.Descriptor) (_, _ []byte) {
-			return compound(readRequest(1, 9).through(channelRDMA, d), readRequest(1, 9).through(channelRDMA, d)), nil
+		"offset 68": func(smbdirect.Descriptor) []byte { return readRequest(1, 9).with(atNextCommand, 68) },
+		"ID of a request in flight": func(d smbdirect.Descriptor) []byte {
+			return compound(readRequest(1, 9).through(channelRDMA, d), readRequest(1, 9).through(channelRDMA, d))
 		},
-		"fetching the data of WRITE 1": func(d smbdirect.Descriptor) (_, _ []byte) {
+		"fetching the data of WRITE 1": func(d smbdirect.Descriptor) []byte {
 			d.Offset += 60
-			return writeRequest(1, noise(9)).through(channelRDMA, d), nil
+			return writeRequest(1, noise(9)).through(channelRDMA, d)
 		},
-		"with 10 bytes, where 9": func(d smbdirect.Descriptor) (_, _ []byte) {
-			return readRequest(1, 9).through(channelRDMA, d), readResponse(1, noise(10))
+		"with 10 bytes, where 9": func(d smbdirect.Descriptor) []byte {
+			return readRequest(1, 9).through(channelRDMA, d)
 		},
-		"backend signed": func(d smbdirect.Descriptor) (_, _ []byte) {
-			return readRequest(1, 9).through(channelRDMA, d), readResponse(1, noise(9)).with(atFlags, flagSigned)
+		"backend signed": func(d smbdirect.Descriptor) []byte {
+			return readRequest(1, 9).through(channelRDMA, d)
 		},
 	} {
 		client, server := b.dial()
-		request, response := script(expose(t, client, make([]byte, 64))[0])
+		request, response := script(expose(t, client, make([]byte, 64))[0]), responses[text]
 		if must(t, client.Write(t.Context(), request)); response != nil {
 			server.receive()
 			server.send(response)
@@ -123,6 +127,19 @@ func TestBadMessageEndsOnlyItsConnection(t *testing.T) {
 	same(t, "an encrypted request", itsServer.receive(), sealed)
 	itsServer.send(sealed)
 	same(t, "an encrypted response", receive(t, bystander).Bytes(), sealed)
+}
+
+// A client that uses an ID twice has a response to the first request arrive while the
+// data of the second is being fetched.
+func TestResponseCannotTakeAWriteBeingFetched(t *testing.T) {
+	client, _ := newBench(t, Options{}).dial()
+	s := &session{pending: make(map[uint64]*transfer)}
+	s.rdma = client
+	_, err := s.noteTransfers(writeRequest(1, noise(9)).through(channelRDMA, smbdirect.Descriptor{Length: 9}))
+	must(t, err)
+	if s.answered(newPacket(commandWrite, 1, 80)) != nil {
+		t.Error("the transfer was given up for reuse")
+	}
 }
 
 func TestAllow(t *testing.T) {

@@ -92,6 +92,7 @@ func (s *session) note(p packet) (*transfer, error) {
 		return nil, fmt.Errorf("more than %d descriptors are in flight", maxDescriptors)
 	}
 	s.spare, s.pending[p.id()] = s.spare[:len(s.spare)-1], t
+	t.fetching = p.command() == commandWrite
 	s.transfers.Add(1)
 	return t, nil
 }
@@ -120,6 +121,9 @@ func (s *session) pullWrites(ctx context.Context, size int) (parcel, error) {
 		}
 		s.accounts.directWrite.Add(uint64(t.length))
 		rest = rest[room:]
+		s.mu.Lock()
+		t.fetching = false
+		s.mu.Unlock()
 	}
 	return parcel{data: b.Data[:size], buffer: b}, nil
 }
@@ -189,11 +193,12 @@ func (s *session) answered(p packet) *transfer {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	t := s.pending[p.id()]
-	if t != nil {
-		delete(s.pending, p.id())
-		s.descriptors -= len(t.descriptors)
-		s.transfers.Add(-1)
+	if t == nil || t.fetching {
+		return nil
 	}
+	delete(s.pending, p.id())
+	s.descriptors -= len(t.descriptors)
+	s.transfers.Add(-1)
 	return t
 }
 

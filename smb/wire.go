@@ -154,6 +154,7 @@ type transfer struct {
 	length      int
 	descriptors []smbdirect.Descriptor
 	invalidate  bool
+	fetching    bool // a WRITE whose data is not here yet, so that no response can be its own
 }
 
 // direct reports whether p is a request whose data moves by RDMA.
