@@ -153,6 +153,28 @@ func TestPoll(t *testing.T) {
 	wantErr(t, err, context.DeadlineExceeded)
 }
 
+func TestReadWakesPollForWritable(t *testing.T) {
+	client, server, _ := fakePair(t, Dialer{Timeouts: Timeouts{Poll: time.Hour}}, true)
+	send(t, client, []byte("turn"))
+	_, err := server.Poll(t.Context(), Readable)
+	must(t, err)
+	done := make(chan error, 1)
+	go func() { _, err := server.Poll(t.Context(), Writable); done <- err }()
+	eventually(t, "Poll waits", func() bool {
+		server.link.Lock()
+		defer server.link.Unlock()
+		return len(server.watch.waits) > 0
+	})
+	time.Sleep(20 * time.Millisecond) // until it has stopped spinning
+	expect(t, server, []byte("turn"))
+	select {
+	case err := <-done:
+		must(t, err)
+	case <-time.After(10 * time.Second):
+		t.Fatal("Poll slept on")
+	}
+}
+
 func TestBadRequestsCostNothing(t *testing.T) {
 	fake := newFake(t, rdmatest.FakeConfig{FailAt: map[rdmatest.Call]int{rdmatest.CallOpen: 1}})
 	refused := make(chan error, 1)

@@ -46,6 +46,9 @@ func (c *Conn) Read(p []byte) (int, error) {
 	c.link.Lock()
 	defer c.link.Unlock()
 	n, err := c.read(p)
+	if n > 0 && len(c.watch.waits) > 0 {
+		c.link.Notify() // reading the last byte makes the connection Writable
+	}
 	return n, c.wrap("read", err)
 }
 
