@@ -28,7 +28,10 @@ var _ net.Conn = (*PoolConn)(nil)
 func (c *PoolConn) Path() Path { return c.path }
 
 // RDMA returns the socket, for bulk data and polling, or nil over TCP.
-func (c *PoolConn) RDMA() *Conn { return c.rdma }
+func (c *PoolConn) RDMA() *Conn {
+	c.timed.Store(true) // deadlines may be set on it, for Put to clear
+	return c.rdma
+}
 
 // Read implements net.Conn.
 func (c *PoolConn) Read(p []byte) (int, error) { return c.note(c.conn.Read(p)) }
