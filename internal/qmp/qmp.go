@@ -3,6 +3,7 @@ package qmp
 
 import (
 	"bufio"
+	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
@@ -25,7 +26,8 @@ func (r *Refusal) Error() string { return fmt.Sprintf("QEMU refused %s: %q", r.C
 var ErrGone = errors.New("QEMU has exited; its standard error says why")
 
 // ErrOutOfStep means that the answer was not to this command. QEMU gives a new
-// connection the answer that an earlier one did not wait for.
+// connection the answer that an earlier one did not wait for, and a burst of
+// events can overwrite an answer.
 var ErrOutOfStep = errors.New("QEMU's answer does not fit the command")
 
 // A Monitor connects at the first call, and again after one that failed. Only one
@@ -119,7 +121,7 @@ func (m *Monitor) run(ctx context.Context, command string, request []byte) ([]by
 	// The library has no deadlines, but closing its socket ends a call.
 	conn := m.conn
 	stop := context.AfterFunc(ctx, func() { _ = conn.Disconnect() })
-	answer, err := conn.Run(request)
+	answer, err := exchange(conn, request)
 	var (
 		broken *net.OpError
 		cutOff *json.SyntaxError
@@ -131,6 +133,9 @@ func (m *Monitor) run(ctx context.Context, command string, request []byte) ([]by
 		return nil, context.Cause(ctx)
 	case err == nil:
 		return answer, nil
+	case errors.Is(err, ErrOutOfStep), errors.As(err, &cutOff) && cutOff.Offset > 0:
+		m.Close()
+		return nil, fmt.Errorf("%w %s: it is garbled", ErrOutOfStep, command)
 	case errors.As(err, &broken), errors.As(err, &cutOff):
 		m.Close()
 		return nil, ErrGone
@@ -139,6 +144,18 @@ func (m *Monitor) run(ctx context.Context, command string, request []byte) ([]by
 		return nil, fmt.Errorf("QEMU's answer to %s: %w", command, err)
 	}
 	return nil, &Refusal{command, err.Error()}
+}
+
+// exchange returns a copy of the answer. The library reads later events into the
+// buffer that holds it, and encoding/json panics if its input changes.
+func exchange(conn *qmp.SocketMonitor, request []byte) (answer []byte, err error) {
+	defer func() {
+		if recover() != nil {
+			answer, err = nil, ErrOutOfStep
+		}
+	}()
+	answer, err = conn.Run(request)
+	return bytes.Clone(answer), err
 }
 
 func (m *Monitor) connect(ctx context.Context) error {
