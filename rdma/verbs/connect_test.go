@@ -79,6 +79,16 @@ func TestSoftIWARPAvoidsPortsThatTCPHolds(t *testing.T) {
 	}
 }
 
+// Queues of one page each start at every offset in turn.
+func TestSoftIWARPMapsQueuesAtAnyOffset(t *testing.T) {
+	_, a := pair(t, lab.Devices(t)[1].IP, rdma.Config{SendQueue: 1, ReceiveQueue: 1})
+	for range 200 {
+		queue, err := a.(*endpoint).device.context.CreateCQ(1, nil, 0)
+		must(t, err)
+		defer func() { must(t, queue.Destroy()) }()
+	}
+}
+
 func TestPortIsReusedUnlessForbidden(t *testing.T) {
 	d := lab.Devices(t)[0]
 	l := listenAt(t, rdma.Addr{IP: d.IP}, rdma.ListenOptions{})

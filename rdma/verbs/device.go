@@ -42,6 +42,7 @@ type device struct {
 	// sentinel is an idle ID that hears of the device's removal when no other
 	// would, as under a wildcard listener. It may be nil.
 	sentinel *ibv.ID
+	cover    *ibv.CQ // see coverBadOffset; may be nil
 
 	// Guarded by registry.
 	members  map[*handle]struct{}
@@ -91,8 +92,25 @@ func openDevice(h *hub, context *ibv.Context, at rdma.Addr) (*device, error) {
 		members:  make(map[*handle]struct{}),
 		elements: make(map[uintptr]*endpoint),
 	}
+	if d.siw {
+		d.coverBadOffset()
+	}
 	go func() { _ = raw.Read(func(uintptr) bool { return !errors.Is(d.readEvents(), syscall.EAGAIN) }) }()
 	return d, nil
+}
+
+// coverBadOffset makes an unused queue of 1 MiB. The kernel maps each queue at the
+// first free offset, and Soft-iWARP's library takes offset 0x90000 for a failure, so
+// once that was the first free one, no connection could be made until another ended.
+func (d *device) coverBadOffset() {
+	d.cover, _ = d.context.CreateCQ(1<<15, nil, 0) // most programs get by without
+}
+
+// uncover needs the registry held, so that the next cover gets the same place.
+func (d *device) uncover() {
+	if d.cover != nil {
+		_ = d.cover.Destroy() // there is no second way to free it
+	}
 }
 
 func duplicate(fd int32) (int, error) {
@@ -126,6 +144,7 @@ func (d *device) retire() bool {
 		return false
 	}
 	delete(d.hub.devices, d.context)
+	d.uncover()
 	d.hub.users++ // the sentinel needs the channel until close
 	return true
 }

@@ -139,6 +139,9 @@ func (h *hub) release() {
 	registry.hub = nil
 	devices := h.devices
 	h.devices = nil
+	for _, d := range devices {
+		d.uncover()
+	}
 	registry.Unlock()
 
 	for _, d := range devices {
