@@ -389,22 +389,23 @@ func TestLabRestartsDuringAWrite(t *testing.T) {
 }
 
 // BenchmarkLabGateway moves 1 MiB at a time through the gateway and through the
-// kernel's own RDMA server in turn. Give it a count: -benchtime 5x.
+// kernel's own RDMA and TCP servers in turn. Give it a count: -benchtime 5x.
 func BenchmarkLabGateway(b *testing.B) {
 	for _, d := range startLab(b) {
 		b.Run(d.Name, func(b *testing.B) {
 			kill, ours := gatewayProcess(b, d, netip.AddrPortFrom(d.IP, 0))
 			b.Cleanup(kill)
-			var files [2]*os.File
-			for i, server := range []netip.AddrPort{netip.AddrPortFrom(d.IP, Port), ours} {
+			var files [3]*os.File
+			for i, server := range []netip.AddrPort{netip.AddrPortFrom(d.IP, Port), ours, netip.MustParseAddrPort(kernelTCP)} {
 				var err error
-				files[i], err = os.OpenFile(filepath.Join(mount(b, server, "rdma", "3"), "bench"), os.O_RDWR|os.O_CREATE|syscall.O_DIRECT, 0o644)
+				dir := mount(b, server, []string{"rdma", "rdma", "tcp"}[i], "3")
+				files[i], err = os.OpenFile(filepath.Join(dir, "bench"), os.O_RDWR|os.O_CREATE|syscall.O_DIRECT, 0o644)
 				must(b, err)
 				defer files[i].Close()
 			}
 			// Direct I/O of 8 MiB has eight calls in flight, as readahead and writeback do.
 			buf := randomBytes(1, 8<<20)
-			var spent [2][2]time.Duration
+			var spent [3][2]time.Duration
 			pass := func() {
 				for i, f := range files {
 					for j, move := range []func([]byte, int64) (int, error){f.WriteAt, f.ReadAt} {
@@ -423,6 +424,7 @@ func BenchmarkLabGateway(b *testing.B) {
 			b.ReportMetric(0, "ns/op")
 			for j, name := range []string{"write", "read"} {
 				b.ReportMetric(spent[0][j].Seconds()/spent[1][j].Seconds(), name+"/kernel")
+				b.ReportMetric((spent[0][j]+spent[2][j]).Seconds()/spent[1][j].Seconds(), name+"/both-hops")
 				b.ReportMetric(float64(b.N*len(buf))/1e6/spent[1][j].Seconds(), name+"-MB/s")
 			}
 		})

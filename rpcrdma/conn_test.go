@@ -266,7 +266,7 @@ func TestAllocationDoesNotGrowWithThePayload(t *testing.T) {
 		t.Skip("the race detector allocates by itself")
 	}
 	for _, size := range []int{0, 1 << 20} {
-		exchange := echoOver(t, realPaths()[0], size)
+		exchange := echoOver(t, realPaths()[0], size, (*Conn).Write)
 		exchange()
 		var before, after runtime.MemStats
 		runtime.ReadMemStats(&before)
