@@ -34,8 +34,10 @@ const (
 
 	// A yield that takes this long gave a whole time slice to another program. A
 	// sleeper would have been woken at once, so nobody spins for a while: the longer,
-	// the more often it happens.
+	// the more often it happens. On a slow machine the kernel's own work takes that
+	// long, so the yield must also outlast lostPolls.
 	lostSlice              = 500 * time.Microsecond
+	lostPolls              = 512
 	minCrowded, maxCrowded = time.Millisecond, 256 * time.Millisecond
 )
 
@@ -81,7 +83,7 @@ func (p *Pump) spinFor(w *Waiter) bool {
 }
 
 func (p *Pump) spinUntil(w *Waiter, start time.Duration) bool {
-	courtesy, offeredAt := start+firstCourtesy, 0
+	courtesy, offeredAt, resumed := start+firstCourtesy, 0, start
 	for polls := pollsPerLook; ; polls += pollsPerLook {
 		for range pollsPerLook {
 			p.handler.Settle()
@@ -96,11 +98,12 @@ func (p *Pump) spinUntil(w *Waiter, start time.Duration) bool {
 		}
 		if now > courtesy && polls-offeredAt >= courtesyPolls {
 			p.Unlock()
-			crowded := processors.offer(now)
+			crowded := processors.offer(now, (now-resumed)/time.Duration(polls-offeredAt))
 			if p.Lock(); crowded {
 				return false
 			}
-			courtesy, offeredAt = Now()+courtesyInterval, polls
+			resumed = Now()
+			courtesy, offeredAt = resumed+courtesyInterval, polls
 		}
 	}
 }
@@ -143,7 +146,7 @@ func (s *sharing) take(now time.Duration) bool {
 // offer lets others run: what we wait for may well be their work. It asks before
 // calling Gosched, which would otherwise wake an idle thread to no purpose. It reports
 // whether other programs are competing for the core.
-func (s *sharing) offer(now time.Duration) (crowded bool) {
+func (s *sharing) offer(now, pollTime time.Duration) (crowded bool) {
 	wanted := false
 	if s.mu.TryLock() {
 		metrics.Read(s.runnable[:])
@@ -157,7 +160,7 @@ func (s *sharing) offer(now time.Duration) (crowded bool) {
 	}
 	yieldThread()
 	after := Now()
-	if crowded = after-now > lostSlice; crowded {
+	if crowded = after-now > max(lostSlice, lostPolls*pollTime); crowded {
 		s.noteCrowded(now, after)
 	}
 	return crowded
