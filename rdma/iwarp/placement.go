@@ -84,7 +84,7 @@ func (r *receiver) beginFrame() error {
 	}
 	if len(input) < h.FrameSize() {
 		// With a CRC nothing is believed, let alone placed, until it has passed.
-		if e.terms.crc || h.Payload <= rdma.AtomicWriteSize || h.Op == iwarpwire.OpTerminate || r.deaf {
+		if e.terms.crc || h.Payload <= rdma.AtomicWriteSize || h.Op == iwarpwire.OpReadRequest || h.Op == iwarpwire.OpTerminate || r.deaf {
 			return stalled{}
 		}
 		target, err := r.locate()
