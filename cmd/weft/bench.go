@@ -25,7 +25,7 @@ func newBenchCommand() *cobra.Command {
 		Use:   "bench",
 		Short: "Measure every provider beside TCP and Unix sockets",
 		Long:  benchHelp(),
-		Example: `  # On this machine, in about 20 seconds
+		Example: `  # On this machine, in about 25 seconds
   weft bench
 
   # Between two hosts
@@ -56,13 +56,15 @@ func benchHelp() string {
 Without --listen or --connect, it starts its own second process on loopback.
 GOMAXPROCS in the environment applies to both.
 
-Tests (* runs by default):`)
+Tests (* runs by default; "all" leaves out those with !):`)
 	for _, test := range bench.Tests() {
 		mark := " "
 		if test.Default {
 			mark = "*"
+		} else if test.Heavy {
+			mark = "!"
 		}
-		fmt.Fprintf(&b, "\n  %s %-10s %s", mark, test.Name, test.Title)
+		fmt.Fprintf(&b, "\n  %s %-11s %s", mark, test.Name, test.Title)
 	}
 	return b.String()
 }

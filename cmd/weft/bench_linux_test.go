@@ -52,6 +52,18 @@ func TestBenchIdle(t *testing.T) {
 	}
 }
 
+func TestBenchFloor(t *testing.T) {
+	var floors int
+	for _, result := range benchReport(t, "", "--provider", "shm", "--tests", "rtt,stream-1m,dial").Results {
+		if result.Transport == "ring" && result.VersusTCP > 0 {
+			floors++
+		}
+	}
+	if floors != 2 {
+		t.Errorf("the bare ring ran %d tests, want all but the dial", floors)
+	}
+}
+
 // hasChild reports whether the process has a child that is running weft.
 func hasChild(pid int) bool {
 	stats, _ := filepath.Glob("/proc/[0-9]*/stat")

@@ -16,7 +16,7 @@ import (
 )
 
 const (
-	// DefaultDuration makes the default tests take about 20 s with four transports.
+	// DefaultDuration makes the default tests take about 25 s.
 	DefaultDuration = time.Second
 
 	maxRounds     = 7
@@ -96,14 +96,18 @@ type runner struct {
 
 // measure runs s, the index-th of count scenarios, on every transport.
 func (r *runner) measure(ctx context.Context, s scenario, index, count int) ([]Result, error) {
-	rounds, n := r.rounds, len(r.transports)
+	transports := r.transports
+	if s.floor && r.server.Ring != "" {
+		transports = append(slices.Clone(transports), bareRing)
+	}
+	rounds, n := r.rounds, len(transports)
 	if s.fresh {
 		rounds = 1
 	}
 	samples := make([][][]float64, n)
 	for step := range rounds * n {
 		which := (step + step/n) % n
-		name := r.transports[which]
+		name := transports[which]
 		if r.Progress != nil {
 			r.Progress(index*rounds*n+step, count*rounds*n, s.title+": "+name)
 		}
@@ -119,7 +123,7 @@ func (r *runner) measure(ctx context.Context, s scenario, index, count int) ([]R
 		}
 		samples[which] = append(samples[which], values)
 	}
-	return summarize(s, r.transports, samples), nil
+	return summarize(s, transports, samples), nil
 }
 
 // sampleAfresh takes a sample in a new process, against a new server unless that

@@ -80,6 +80,15 @@ func (c *client) exchange() error {
 	return c.trip(c.frame[:])
 }
 
+// pour writes count messages for the server to check.
+func (c *client) pour(size, count int) error {
+	err := c.send(request{opSink, size, count})
+	for ; count > 0 && err == nil; count-- {
+		_, err = c.conn.Write(c.sunk.next(size))
+	}
+	return err
+}
+
 // A span is a measured stretch of work.
 type span struct {
 	count   int // of messages, or whatever the work is made of

@@ -4,47 +4,17 @@ import (
 	"context"
 	"errors"
 	"math"
-	"time"
 
 	"github.com/weft/weft"
 )
 
-var placement = []metric{
-	throughput[0],
-	{"vs_memcpy", "vs memcpy", formatRatio, higherIsBetter},
-	cpuUsed,
-}
-
 // place fills a buffer of the server's again and again: by direct placement where
-// there is that, and otherwise by a stream that the server reads into it. It
-// takes turns with memcpy of the same bytes.
+// there is that, and otherwise by a stream that the server reads into it.
 func place(ctx context.Context, t trial) ([]float64, error) {
-	const memcpyShare = 4
-	memcpy := memcpySpeed(t.budget / memcpyShare)
-	t.budget -= t.budget / memcpyShare
-
-	fill := placeDirectly
-	if _, ok := t.conn.(*weft.Conn); !ok {
-		fill = stream(maxMessage, maxMessage)
+	if _, ok := t.conn.(*weft.Conn); ok {
+		return placeDirectly(ctx, t)
 	}
-	values, err := fill(ctx, t)
-	if err != nil {
-		return nil, err
-	}
-	return []float64{values[0], values[0] / memcpy, values[1]}, nil
-}
-
-func memcpySpeed(d time.Duration) float64 {
-	source, target := newPattern(), make([]byte, maxMessage)
-	copy(target, source.next(maxMessage)) // takes the page faults
-	start := time.Now()
-	count, _ := repeat(d, math.MaxInt, func(count int) error {
-		for range count {
-			copy(target, source.next(maxMessage))
-		}
-		return nil
-	})
-	return float64(count) * maxMessage / max(time.Since(start), 1).Seconds()
+	return stream(maxMessage, maxMessage)(ctx, t)
 }
 
 // placeDirectly has the server check the last write of each batch, as the others

@@ -65,9 +65,12 @@ func (r *Report) WriteTable(w io.Writer) error {
 	fmt.Fprintf(&b, "%s (%s, %s, CPUs %d, GOMAXPROCS %d)\n", where, r.System, r.Go, r.CPUs, r.GOMAXPROCS)
 
 	// Cells are set to the right, so that CPU and the ratio line up in all tests.
-	const columns = 4
+	columns := 0
+	for _, result := range r.Results {
+		columns = max(columns, len(result.Metrics)+1)
+	}
 	row := func(label string, cells []string) {
-		line := fmt.Sprintf("%-30s%*s", label, 12*max(0, columns-len(cells)), "")
+		line := fmt.Sprintf("%-30s%*s", label, 12*(columns-len(cells)), "")
 		for _, cell := range cells {
 			line += fmt.Sprintf("%12s", cell)
 		}
@@ -98,6 +101,9 @@ func (r *Report) WriteTable(w io.Writer) error {
 	b.WriteString("CPU is that of both processes; 100% is one core.\n")
 	if slices.ContainsFunc(r.Results, func(r Result) bool { return r.Test == "place" }) {
 		b.WriteString("Sockets have no direct placement, and stream. Of placements, each batch's last is checked.\n")
+	}
+	if slices.ContainsFunc(r.Results, func(r Result) bool { return r.Transport == bareRing }) {
+		b.WriteString("The ring is a floor: bare shared memory that only spins, with no locks or deadlines.\n")
 	}
 	for _, skip := range r.Unavailable {
 		fmt.Fprintf(&b, "%s is unavailable: %s\n", skip.Provider, skip.Reason)

@@ -2,7 +2,6 @@ package bench
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"math"
 	"slices"
@@ -17,11 +16,14 @@ type scenario struct {
 	name, title string
 	metrics     []metric // the first is compared with the baseline, if it has a direction
 	optional    bool     // run only when asked for
+	heavy       bool     // run only when asked for by name
 	fresh       bool     // run once, in new processes
-
-	// run takes one sample, and returns a value for each metric.
-	run func(context.Context, trial) ([]float64, error)
+	floor       bool     // run on the bare ring too
+	run         runFunc
 }
+
+// A runFunc takes one sample, and returns a value for each metric.
+type runFunc func(context.Context, trial) ([]float64, error)
 
 // A trial is what one sample has to work with.
 type trial struct {
@@ -36,12 +38,14 @@ var (
 		{"p99_ns", "p99", formatTime, lowerIsBetter},
 		cpuUsed,
 	}
-	throughput = []metric{{"bytes_per_second", "throughput", formatRate("B/s"), higherIsBetter}, cpuUsed}
+	copying    = []metric{throughput, {"vs_memcpy", "vs memcpy", formatRatio, higherIsBetter}, cpuUsed}
+	throughput = metric{"bytes_per_second", "throughput", formatRate("B/s"), higherIsBetter}
+	fairShare  = metric{"least_share", "least share", formatRatio, higherIsBetter}
 	cpuUsed    = metric{"cpu_percent", "CPU", formatPercent, lowerIsBetter}
 )
 
 var scenarios = []scenario{
-	{name: "rtt", title: "Round trip, 64 B", metrics: latencies, run: roundTrips(64, nil)},
+	{name: "rtt", title: "Round trip, 64 B", floor: true, metrics: latencies, run: roundTrips(64, nil)},
 	{
 		name: "rtt-50us", title: "Round trip, 64 B, 50 µs apart", optional: true,
 		metrics: latencies, run: roundTrips(64, func() { spin(50 * time.Microsecond) }),
@@ -50,41 +54,67 @@ var scenarios = []scenario{
 		name: "rtt-1ms", title: "Round trip, 64 B, 1 ms apart",
 		metrics: latencies, run: roundTrips(64, func() { time.Sleep(time.Millisecond) }),
 	},
-	{name: "stream", title: "Stream of 64 KiB writes", metrics: throughput, run: stream(64<<10, 64<<10)},
-	{name: "stream-1m", title: "Stream of 1 MiB writes", optional: true, metrics: throughput, run: stream(1<<20, 1<<20)},
 	{
-		name: "rate", title: "Stream of 64 B writes", run: stream(64, 1),
+		name: "stream", title: "Stream of 64 KiB writes", floor: true,
+		metrics: copying, run: besideMemcpy(64<<10, stream(64<<10, 64<<10)),
+	},
+	{
+		name: "stream-1m", title: "Stream of 1 MiB writes", optional: true, floor: true,
+		metrics: copying, run: besideMemcpy(1<<20, stream(1<<20, 1<<20)),
+	},
+	{
+		name: "rate", title: "Stream of 64 B writes", floor: true, run: stream(64, 1),
 		metrics: []metric{{"messages_per_second", "messages", formatRate("/s"), higherIsBetter}, cpuUsed},
 	},
-	{name: "place", title: "Direct placement of 1 MiB", metrics: placement, run: place},
+	{name: "place", title: "Direct placement of 1 MiB", metrics: copying, run: besideMemcpy(maxMessage, place)},
 	{
 		name: "dial", title: "Dial, exchange 64 B, close", optional: true, run: dials,
 		metrics: []metric{{"connections_per_second", "connections", formatRate("/s"), higherIsBetter}, cpuUsed},
 	},
 	{
-		name: "idle", title: "1,000 idle connections", optional: true, fresh: true, run: idle,
+		name: "busy", title: "64 connections, round trips", optional: true, run: busyTrips,
 		metrics: []metric{
-			{"resident_kib_per_end", "per end", formatKiB, incomparable}, // the kernel's share is not seen
-			{"threads_added", "new threads", formatCount, lowerIsBetter},
-			cpuUsed,
+			{"trips_per_second", "trips", formatRate("/s"), higherIsBetter},
+			latencies[1], {"p99_99_ns", "p99.99", formatTime, lowerIsBetter}, fairShare, cpuUsed,
+		},
+	},
+	{
+		name: "busy-stream", title: "64 connections, streams", optional: true,
+		metrics: []metric{throughput, fairShare, cpuUsed}, run: busyStreams,
+	},
+	{
+		name: "beside", title: "Round trip beside a stream", optional: true,
+		metrics: latencies, run: besideStream(roundTrips(64, func() { time.Sleep(time.Millisecond) })),
+	},
+	{name: "idle", title: "1,000 idle connections", optional: true, fresh: true, metrics: idleMetrics, run: idle(1000)},
+	{
+		name: "idle-10k", title: "10,000 idle connections", optional: true, heavy: true, fresh: true,
+		metrics: idleMetrics, run: idle(maxIdleConnections),
+	},
+	{
+		name: "burst", title: "Memory per end in a burst", optional: true, heavy: true, fresh: true, run: burst,
+		metrics: []metric{
+			{"peak_kib_per_end", "peak", formatKiB, incomparable},
+			{"resident_kib_per_end", "after 4 s", formatKiB, incomparable},
 		},
 	},
 }
 
-// All stands for every test.
+// All stands for every test but the heavy ones.
 const All = "all"
 
 // A Test describes a scenario to the user.
 type Test struct {
 	Name, Title string
 	Default     bool
+	Heavy       bool // left out of All
 }
 
 // Tests lists the tests in the order in which they run.
 func Tests() []Test {
 	var tests []Test
 	for _, s := range scenarios {
-		tests = append(tests, Test{s.name, s.title, !s.optional})
+		tests = append(tests, Test{s.name, s.title, !s.optional, s.heavy})
 	}
 	return tests
 }
@@ -95,7 +125,7 @@ func chooseScenarios(names []string) ([]scenario, error) {
 	var known []string
 	for _, s := range scenarios {
 		known = append(known, s.name)
-		if len(names) == 0 && !s.optional || slices.Contains(names, s.name) || slices.Contains(names, All) {
+		if len(names) == 0 && !s.optional || slices.Contains(names, s.name) || slices.Contains(names, All) && !s.heavy {
 			chosen = append(chosen, s)
 		}
 	}
@@ -134,7 +164,7 @@ const maxTrips = 1 << 20
 var spareTimes = sync.Pool{New: func() any { return new([maxTrips]time.Duration) }}
 
 // roundTrips times each message and its echo, calling pause, if any, before it.
-func roundTrips(size int, pause func()) func(context.Context, trial) ([]float64, error) {
+func roundTrips(size int, pause func()) runFunc {
 	return func(_ context.Context, t trial) ([]float64, error) {
 		reply := make([]byte, size)
 		room, _ := spareTimes.Get().(*[maxTrips]time.Duration)
@@ -188,15 +218,9 @@ func spin(d time.Duration) {
 }
 
 // stream writes messages one way. Each counts as worth in the rate.
-func stream(size int, worth float64) func(context.Context, trial) ([]float64, error) {
+func stream(size int, worth float64) runFunc {
 	return func(_ context.Context, t trial) ([]float64, error) {
-		s, err := t.sample(t.budget, math.MaxInt, func(count int) error {
-			err := t.send(request{opSink, size, count})
-			for ; count > 0 && err == nil; count-- {
-				_, err = t.conn.Write(t.sunk.next(size))
-			}
-			return err
-		}, nil)
+		s, err := t.sample(t.budget, math.MaxInt, func(count int) error { return t.pour(size, count) }, nil)
 		return []float64{s.perSecond() * worth, s.cpu}, err
 	}
 }
@@ -221,50 +245,4 @@ func dials(ctx context.Context, t trial) ([]float64, error) {
 		return nil
 	}, nil)
 	return []float64{s.perSecond(), s.cpu}, err
-}
-
-const (
-	idleConnections = 1000
-	maxIdleTime     = 30 * time.Second
-)
-
-// idle reports the memory of the end that needs more, and the threads and CPU
-// of both. Each of the server's ends has a goroutine blocked in Read.
-func idle(ctx context.Context, t trial) ([]float64, error) {
-	farBefore, err := t.ask(request{op: opCensus})
-	if err != nil {
-		return nil, err
-	}
-	nearBefore := census()
-	if nearBefore.resident == 0 || farBefore.resident == 0 {
-		return nil, errors.New("this test needs Linux at both ends")
-	}
-	for i := range idleConnections {
-		c, err := connect(ctx, t.dial)
-		if err == nil {
-			defer c.close()
-			err = c.exchange()
-		}
-		if err != nil {
-			return nil, fmt.Errorf("connection %d: %w", i+1, err)
-		}
-	}
-
-	rest := func(d time.Duration) {
-		select {
-		case <-time.After(d):
-		case <-ctx.Done():
-		}
-	}
-	window := min(t.budget, maxIdleTime)
-	rest(min(2*window, 2*time.Second)) // connections tidy up once when they fall quiet
-	s, err := t.measure(func() (int, error) { rest(window); return 0, nil })
-	if err != nil {
-		return nil, err
-	}
-	far, err := t.ask(request{op: opCensus})
-	near := census()
-	resident := max(near.resident-nearBefore.resident, far.resident-farBefore.resident)
-	threads := near.threads - nearBefore.threads + far.threads - farBefore.threads
-	return []float64{float64(resident) / idleConnections, float64(threads), s.cpu}, err
 }

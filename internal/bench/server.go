@@ -15,7 +15,7 @@ import (
 
 const (
 	// maxClients bounds a server's connections. More are closed at once.
-	maxClients = 4 * idleConnections
+	maxClients = maxIdleConnections + 1000
 
 	// maxBuffers bounds the connections that may hold a large buffer, and with
 	// that the server's memory. Others wait their turn.
@@ -172,8 +172,8 @@ func (c *session) handle(ctx context.Context, r request) error {
 	switch {
 	case r.op == opReport:
 		return c.send(report{usage: usage{cpu: cpuTime()}})
-	case r.op == opCensus:
-		return c.send(report{usage: census()})
+	case r.op == opCensus, r.op == opGlance:
+		return c.send(report{usage: census(r.op == opCensus)})
 	case r.op == opEcho && r.size <= frameSize:
 		return c.echo(c.frame[:r.size], r.count)
 	case r.op == opPlaced:

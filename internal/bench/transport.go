@@ -19,6 +19,9 @@ const Auto = "auto"
 // baseline is the transport that the others are compared with.
 const baseline = "tcp"
 
+// bareRing is the transport that shows what shared memory could do at best.
+const bareRing = "ring"
+
 var providers = []string{"shm", "verbs", "iwarp"}
 
 // dialTimeout bounds a dial, and the server's first answer.
@@ -37,7 +40,7 @@ func chooseProviders(choice string) ([]string, error) {
 
 // A transport is one way to reach the server.
 type transport struct {
-	Name    string // "tcp", "unix" or a provider
+	Name    string // "tcp", "unix", "ring" or a provider
 	Address string
 }
 
@@ -47,7 +50,35 @@ func (t transport) dial(ctx context.Context) (net.Conn, error) {
 	if slices.Contains(providers, t.Name) {
 		return new(weft.Dialer).DialContext(ctx, t.Name, t.Address)
 	}
+	if t.Name == bareRing {
+		socket, err := new(net.Dialer).DialContext(ctx, "unix", t.Address)
+		if err != nil {
+			return nil, err
+		}
+		return upgrade(socket, takeRing)
+	}
 	return new(net.Dialer).DialContext(ctx, t.Name, t.Address)
+}
+
+// upgrade turns a Unix socket into a bare ring, or closes it.
+func upgrade(socket net.Conn, handshake func(*net.UnixConn) (net.Conn, error)) (net.Conn, error) {
+	unix, _ := socket.(*net.UnixConn)
+	_ = unix.SetDeadline(time.Now().Add(dialTimeout)) // a dead socket fails the handshake
+	ring, err := handshake(unix)
+	if err != nil {
+		_ = socket.Close()
+	}
+	return ring, err
+}
+
+type ringListener struct{ net.Listener }
+
+func (l ringListener) Accept() (net.Conn, error) {
+	socket, err := l.Listener.Accept()
+	if err != nil {
+		return nil, err
+	}
+	return upgrade(socket, offerRing)
 }
 
 // Addresses says where a server listens.
@@ -55,6 +86,7 @@ type Addresses struct {
 	TCP  string `json:"tcp"`
 	Weft string `json:"weft"`
 	Unix string `json:"unix,omitempty"`
+	Ring string `json:"ring,omitempty"`
 }
 
 func (a Addresses) transport(name string) transport {
@@ -63,6 +95,8 @@ func (a Addresses) transport(name string) transport {
 		return transport{name, a.TCP}
 	case "unix":
 		return transport{name, a.Unix}
+	case bareRing:
+		return transport{name, a.Ring}
 	}
 	return transport{name, a.Weft}
 }

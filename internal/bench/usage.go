@@ -15,10 +15,12 @@ type usage struct {
 	threads  int64
 }
 
-// census returns the usage of this process, with its garbage collected. Memory
-// and threads are known only where there is a /proc.
-func census() usage {
-	debug.FreeOSMemory()
+// census returns the usage of this process, with its garbage collected if tidy.
+// Memory and threads are known only where there is a /proc.
+func census(tidy bool) usage {
+	if tidy {
+		debug.FreeOSMemory()
+	}
 	u := usage{cpu: cpuTime()}
 	status, _ := os.ReadFile("/proc/self/status")
 	for line := range strings.Lines(string(status)) {

@@ -29,6 +29,7 @@ const (
 	opSink                 // check count messages of size bytes against the pattern
 	opReport               // send a report, which acknowledges all that came before
 	opCensus               // the same, with the figures that are slow to get
+	opGlance               // as opCensus, but with the garbage left
 	opMap                  // map maxMessage bytes at offset 0, and send a report
 	opPlaced               // check the last of count placements of size bytes, and send a report
 )

@@ -139,7 +139,7 @@ func Work(ctx context.Context, stdin io.Reader, stdout io.Writer) error {
 	return errors.Join(err, stopProfile())
 }
 
-// listenUnix adds a Unix socket, if the system has them.
+// listenUnix adds a Unix socket and a bare ring, if the system has them.
 func (s *Server) listenUnix() {
 	name := "weft-bench-" + rand.Text()[:12]
 	path := filepath.Join(os.TempDir(), name)
@@ -148,6 +148,12 @@ func (s *Server) listenUnix() {
 	}
 	if l, err := net.Listen("unix", path); err == nil {
 		s.listeners, s.Unix = append(s.listeners, l), path
+	}
+	if runtime.GOOS != "linux" {
+		return
+	}
+	if l, err := net.Listen("unix", path+"-ring"); err == nil {
+		s.listeners, s.Ring = append(s.listeners, ringListener{l}), path+"-ring"
 	}
 }
 
