@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/weft/weft/internal/addrs"
-	"github.com/weft/weft/internal/check"
 	"github.com/weft/weft/internal/rsocket"
 	"github.com/weft/weft/rdma/auto"
 )
@@ -29,8 +28,6 @@ var (
 	_ io.WriterTo   = (*Conn)(nil)
 	_ io.WriterAt   = (*Conn)(nil)
 )
-
-var errNoNagle = check.Unsupported("writes are never held back; gather small ones with WriteBuffers or a bufio.Writer")
 
 func newConn(stream *rsocket.Conn, network string, choice auto.Choice, trace *Trace) *Conn {
 	ep := stream.Endpoint()

@@ -7,13 +7,13 @@ import (
 )
 
 // Options tunes a connection. The zero value suits most programs. A field that is
-// set either takes effect or makes the connection fail: with syscall.EINVAL if it
+// set either takes effect or makes the connection fail: with [rdma.ErrInvalid] if it
 // is out of range, and with errors.ErrUnsupported if the path cannot honour it.
 type Options struct {
 	// ReadBuffer bounds the bytes that may arrive ahead of Read, and
 	// WriteBuffer those that are written and not yet on their way. Each is from
-	// 8 KiB to 1 GiB, and defaults to what keeps the provider busy. Memory is
-	// taken as traffic calls for it, and given back when idle.
+	// 8 KiB to 1 GiB, and defaults to what keeps the provider busy: on a long
+	// path, up to 32 MiB. Memory is taken as traffic calls for it, and given back when idle.
 	ReadBuffer, WriteBuffer int
 
 	// SendQueue bounds outstanding work requests. It is at least 8, and by default
@@ -113,11 +113,10 @@ func (c *Conn) SetKeepAlivePeriod(period time.Duration) error {
 	return c.wrap("set", c.stream.SetKeepAlive(period))
 }
 
-// SetNoDelay accepts true, which is how every connection works, and refuses false
-// with errors.ErrUnsupported.
-func (c *Conn) SetNoDelay(noDelay bool) error {
-	if noDelay {
-		return nil
-	}
-	return c.wrap("set", errNoNagle)
-}
+// SetNoDelay with true makes every Write post its own bytes before it returns.
+//
+// By default, and with false, no write waits for a timer or an acknowledgement
+// either. But where small writes come much faster than a device or a socket takes
+// them, those after the eighth share messages: they leave when another goroutine
+// gets to run, or with the next call that waits. Shared memory never needs that.
+func (c *Conn) SetNoDelay(noDelay bool) error { return c.wrap("set", c.stream.SetMerging(!noDelay)) }

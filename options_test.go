@@ -32,9 +32,9 @@ func TestStreamOptionsTakeEffect(t *testing.T) {
 		if got := client.Options(); got.ReadBuffer != 9000 || got.WriteBuffer != 10_000 || got.Linger != 2*time.Second {
 			t.Errorf("after the setters the options are %+v", got)
 		}
-		wantError(t, client.SetReadBuffer(1), syscall.EINVAL)
-		wantError(t, client.SetWriteBuffer(1), syscall.EINVAL)
-		wantError(t, client.SetNoDelay(false), errors.ErrUnsupported)
+		wantError(t, client.SetReadBuffer(1), rdma.ErrInvalid)
+		wantError(t, client.SetWriteBuffer(1), rdma.ErrInvalid)
+		must(t, client.SetNoDelay(false))
 	})
 }
 
@@ -58,12 +58,12 @@ func TestOptionsAreRefused(t *testing.T) {
 		name string
 		want error
 	}{
-		{weft.Options{ReadBuffer: 100}, "ReadBuffer", syscall.EINVAL},
-		{weft.Options{WriteBuffer: -1}, "WriteBuffer", syscall.EINVAL},
-		{weft.Options{SendQueue: 7}, "SendQueue", syscall.EINVAL},
-		{weft.Options{ReceiveQueue: 1 << 16}, "ReceiveQueue", syscall.EINVAL},
-		{weft.Options{MapSlots: 40_000}, "MapSlots", syscall.EINVAL},
-		{weft.Options{MaxSegment: -1}, "MaxSegment", syscall.EINVAL},
+		{weft.Options{ReadBuffer: 100}, "ReadBuffer", rdma.ErrInvalid},
+		{weft.Options{WriteBuffer: -1}, "WriteBuffer", rdma.ErrInvalid},
+		{weft.Options{SendQueue: 7}, "SendQueue", rdma.ErrInvalid},
+		{weft.Options{ReceiveQueue: 1 << 16}, "ReceiveQueue", rdma.ErrInvalid},
+		{weft.Options{MapSlots: 40_000}, "MapSlots", rdma.ErrInvalid},
+		{weft.Options{MaxSegment: -1}, "MaxSegment", rdma.ErrInvalid},
 		{weft.Options{SendQueue: 17}, "SendQueue", errors.ErrUnsupported},
 		{weft.Options{ReceiveQueue: 21}, "ReceiveQueue", errors.ErrUnsupported},
 		{weft.Options{Inline: 33}, "Inline", errors.ErrUnsupported},
@@ -72,9 +72,9 @@ func TestOptionsAreRefused(t *testing.T) {
 		_, err := p.dialer(test.opt).Dial(p.dial, ln.Addr().String())
 		wantError(t, err, test.want)
 		wantText(t, err, test.name)
-		if errors.Is(test.want, syscall.EINVAL) {
+		if errors.Is(test.want, rdma.ErrInvalid) {
 			_, err = (&weft.ListenConfig{Options: test.opt}).Listen(t.Context(), "rdma", "127.0.0.1:0")
-			wantError(t, err, syscall.EINVAL)
+			wantError(t, err, rdma.ErrInvalid)
 		}
 	}
 	_, err := (&weft.ListenConfig{Backlog: -1}).Listen(t.Context(), "rdma", "127.0.0.1:0")

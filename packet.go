@@ -5,10 +5,10 @@ import (
 	"net"
 	"net/netip"
 	"slices"
-	"syscall"
 	"time"
 
 	"github.com/weft/weft/internal/datagram"
+	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/rdma/auto"
 )
 
@@ -146,7 +146,7 @@ func (c *PacketConn) Write(p []byte) (int, error) { return c.write(p, 0) }
 func (c *PacketConn) WriteTo(p []byte, addr net.Addr) (int, error) {
 	udp, ok := addr.(*net.UDPAddr)
 	if !ok {
-		return 0, c.wrap("write", addr, syscall.EINVAL)
+		return 0, c.wrap("write", addr, rdma.ErrInvalid)
 	}
 	to := udp.AddrPort()
 	if udp != nil && len(udp.IP) == 0 { // this host, as in package net
@@ -227,24 +227,4 @@ func (c *PacketConn) Stats() PacketStats {
 		Malformed: s.Malformed, Overflow: s.Overflow, Foreign: s.Foreign,
 		Destinations: s.Destinations, Spins: s.Spins, Parks: s.Parks,
 	}
-}
-
-func packetEvents(r datagram.Readiness) (events Events) {
-	for i, holds := range [...]bool{r.Read, r.Write, r.HungUp} {
-		if holds {
-			events |= 1 << i
-		}
-	}
-	return events
-}
-
-func (c *PacketConn) slot() *watchSlot { return &c.watch }
-func (c *PacketConn) events() Events   { return packetEvents(c.socket.Readiness()) }
-
-func (c *PacketConn) observe(fn func(Events)) {
-	if fn == nil {
-		c.socket.Observe(nil)
-		return
-	}
-	c.socket.Observe(func(r datagram.Readiness) { fn(packetEvents(r)) })
 }

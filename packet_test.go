@@ -21,6 +21,7 @@ import (
 	"github.com/weft/weft/internal/lab"
 	"github.com/weft/weft/internal/leak"
 	"github.com/weft/weft/internal/race"
+	"github.com/weft/weft/internal/seeds"
 	"github.com/weft/weft/internal/udfake"
 	"github.com/weft/weft/rdma"
 )
@@ -545,7 +546,7 @@ func TestPacketOutlivesItsQueuePair(t *testing.T) {
 
 // Whatever is lost or reordered, what arrives is whole, new and from its sender.
 func TestPacketProperty(t *testing.T) {
-	for seed := range uint64(4) {
+	for seed := range seeds.Range(4) {
 		random := rand.New(rand.NewPCG(seed, 0))
 		p := onFabric(t, &udfake.Fabric{Seed: seed, Loss: 0.1, Reorder: 0.3, MTU: 512 << seed})
 		type message struct {

@@ -17,6 +17,7 @@ import (
 
 	"github.com/weft/weft"
 	"github.com/weft/weft/internal/lab"
+	"github.com/weft/weft/internal/seeds"
 	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/rdma/auto"
 	"github.com/weft/weft/rdma/rdmatest"
@@ -257,7 +258,7 @@ func TestStreamSurvivesChildProcesses(t *testing.T) {
 func TestStreamSurvivesTheCollector(t *testing.T) {
 	onEveryPath(t, func(t *testing.T, p path) {
 		client, server := p.pair(t, weft.Options{})
-		for seed := range uint64(5) {
+		for seed := range seeds.Range(5) {
 			func() {
 				data := randomBytes(seed, 50_000)
 				must(t, write(client, data))

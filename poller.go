@@ -9,8 +9,8 @@ import (
 	"sync/atomic"
 
 	"github.com/weft/weft/internal/accept"
+	"github.com/weft/weft/internal/pump"
 	"github.com/weft/weft/internal/ring"
-	"github.com/weft/weft/internal/rsocket"
 )
 
 // Events is a set of conditions that a [Poller] waits for.
@@ -44,14 +44,16 @@ func (e Events) String() string {
 
 // A Pollable is a *Conn, a *Listener or a *PacketConn.
 type Pollable interface {
-	// events returns the conditions that hold.
-	events() Events
-
-	// observe has fn told the conditions now and whenever one may have begun to
-	// hold, until fn is replaced by nil. Fn may be called with locks held.
-	observe(fn func(Events))
-
 	slot() *watchSlot
+	observable() observable
+}
+
+type observable interface {
+	Readiness() pump.Readiness
+
+	// Observe has fn told the conditions now and whenever one may have begun to
+	// hold, until fn is replaced by nil. Fn may be called with locks held.
+	Observe(fn func(pump.Readiness))
 }
 
 // A watchSlot holds a Pollable's place in the one Poller that it may be in.
@@ -63,6 +65,7 @@ type watchSlot struct {
 type watch struct {
 	poller *Poller
 	source Pollable
+	state  observable
 	want   atomic.Uint32 // Events; 0 once removed
 	queued bool          // guarded by the poller's lock
 }
@@ -97,7 +100,7 @@ func (p *Poller) Add(source Pollable, want Events) error {
 	defer slot.mu.Unlock()
 	w := slot.watch
 	if w == nil {
-		w = &watch{poller: p, source: source}
+		w = &watch{poller: p, source: source, state: source.observable()}
 	} else if w.poller != p {
 		return errOtherPoller
 	}
@@ -113,7 +116,7 @@ func (p *Poller) Add(source Pollable, want Events) error {
 	}
 	slot.watch = w
 	w.want.Store(uint32(want | HungUp))
-	source.observe(w.notify)
+	w.state.Observe(func(r pump.Readiness) { w.notify(Events(r)) })
 	return nil
 }
 
@@ -134,7 +137,7 @@ func (p *Poller) Remove(source Pollable) {
 	}
 	slot.watch = nil
 	w.want.Store(0)
-	source.observe(nil)
+	w.state.Observe(nil)
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	delete(p.watches, w)
@@ -194,7 +197,7 @@ func (p *Poller) collect(dst []Ready) (n int, err error) {
 		w := p.candidates.Pop()
 		w.queued = false
 		p.mu.Unlock() // a source takes its own lock first
-		if events := w.source.events() & Events(w.want.Load()); events != 0 {
+		if events := Events(w.state.Readiness()) & Events(w.want.Load()); events != 0 {
 			dst[n] = Ready{Source: w.source, Events: events}
 			n++
 			w.notify(events)
@@ -227,37 +230,28 @@ func (p *Poller) Close() error {
 	return nil
 }
 
-func eventsOf(r rsocket.Readiness) (events Events) {
-	for i, holds := range [...]bool{r.Read, r.Write, r.HungUp} {
-		if holds {
-			events |= 1 << i
-		}
-	}
-	return events
-}
+func (c *Conn) slot() *watchSlot       { return &c.watch }
+func (c *Conn) observable() observable { return c.stream.Observable() }
 
-func (c *Conn) slot() *watchSlot { return &c.watch }
-func (c *Conn) events() Events   { return eventsOf(c.stream.Readiness()) }
+func (c *PacketConn) slot() *watchSlot       { return &c.watch }
+func (c *PacketConn) observable() observable { return c.socket.Observable() }
 
-func (c *Conn) observe(fn func(Events)) {
+func (l *Listener) slot() *watchSlot       { return &l.watch }
+func (l *Listener) observable() observable { return backlog{l.queue} }
+
+// A backlog is a listener's queue as an observable.
+type backlog struct{ queue *accept.Queue[net.Conn] }
+
+func (b backlog) Readiness() pump.Readiness { return backlogReadiness(b.queue.State()) }
+
+func (b backlog) Observe(fn func(pump.Readiness)) {
 	if fn == nil {
-		c.stream.Observe(nil)
+		b.queue.Observe(nil)
 		return
 	}
-	c.stream.Observe(func(r rsocket.Readiness) { fn(eventsOf(r)) })
+	b.queue.Observe(func(s accept.State) { fn(backlogReadiness(s)) })
 }
 
-func listenerEvents(s accept.State) Events {
-	return eventsOf(rsocket.Readiness{Read: s.Waiting || s.Ended, HungUp: s.Ended})
-}
-
-func (l *Listener) slot() *watchSlot { return &l.watch }
-func (l *Listener) events() Events   { return listenerEvents(l.queue.State()) }
-
-func (l *Listener) observe(fn func(Events)) {
-	if fn == nil {
-		l.queue.Observe(nil)
-		return
-	}
-	l.queue.Observe(func(s accept.State) { fn(listenerEvents(s)) })
+func backlogReadiness(s accept.State) pump.Readiness {
+	return pump.ReadinessOf(s.Waiting || s.Ended, false, s.Ended)
 }

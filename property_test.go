@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"cmp"
 	"errors"
-	"flag"
 	"fmt"
 	"io"
 	"math/rand/v2"
@@ -14,14 +13,13 @@ import (
 	"time"
 
 	"github.com/weft/weft"
+	"github.com/weft/weft/internal/seeds"
 	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/rdma/rdmatest"
 )
 
-var seeds = flag.Uint64("seeds", 200, "how many seeds the property tests run")
-
 func forSeeds(t *testing.T, test func(t *testing.T, seed uint64, rng *rand.Rand)) {
-	for seed := range *seeds {
+	for seed := range seeds.Range(200) {
 		if !t.Run(fmt.Sprint(seed), func(t *testing.T) { test(t, seed, rand.New(rand.NewPCG(seed, 0))) }) {
 			return
 		}
@@ -64,7 +62,7 @@ func (d *direction) drive(c *weft.Conn, rng *rand.Rand) error {
 			n   int
 			err error
 		)
-		switch cut := rng.IntN(len(p) + 1); rng.IntN(8) {
+		switch cut := rng.IntN(len(p) + 1); rng.IntN(9) {
 		case 0:
 			n, err = c.WriteBuffers([][]byte{p[:cut/2], nil, p[cut/2 : cut], p[cut:]})
 		case 1:
@@ -77,6 +75,10 @@ func (d *direction) drive(c *weft.Conn, rng *rand.Rand) error {
 			err = c.SetWriteDeadline(time.Now().Add(time.Duration(rng.IntN(100)) * time.Microsecond))
 		case 4:
 			err = c.SetWriteBuffer(8<<10 + rng.IntN(100_000))
+		case 5: // a burst, whose writes may share messages
+			for step := 0; err == nil && n < min(len(p), 2000); n += step {
+				step, err = c.Write(p[n:min(n+1+cut%100, len(p))])
+			}
 		default:
 			n, err = c.Write(p)
 		}
@@ -214,7 +216,7 @@ func TestPropertyFaultsGiveErrorsAndNeverWrongBytes(t *testing.T) {
 func TestStreamMatchesItsModel(t *testing.T) {
 	onRealPaths(t, func(t *testing.T, p path) {
 		caps := rdma.Caps{MaxTransfer: 1 << 20}
-		for seed := range uint64(scaled(int(*seeds / 4))) {
+		for seed := range seeds.Range(scaled(50)) {
 			rng := rand.New(rand.NewPCG(seed, 1))
 			ln := p.listener(t, weft.ListenConfig{Options: someOptions(rng, caps)})
 			client, server := p.connect(t, ln, someOptions(rng, caps))

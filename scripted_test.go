@@ -229,6 +229,7 @@ func TestWireLeavesCreditsUnspentOnIWARP(t *testing.T) {
 		first, _ := s.weftBuffer()
 		s.send(1, first, []byte("x"))
 		must(t, expect(c, []byte("x")))
+		must(t, c.SetNoDelay(true)) // one credit for each write
 		want := scriptCredits
 		if !s.ep.Caps().Immediate {
 			want -= 16

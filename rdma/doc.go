@@ -24,8 +24,9 @@
 //   - When a receive completes, every Write that the peer posted before that
 //     message has been placed. A Read sees the Writes posted before it, and may
 //     or may not see those posted after it.
-//   - A Write of up to [AtomicWriteSize] bytes whose address and length are
-//     multiples of 4 is placed in whole 32-bit words, the last word last.
+//   - Until such a message completes, the bytes of a Write are in no promised
+//     order. For peers that poll memory, as librdmacm does, the software providers
+//     place an aligned Write of up to 24 bytes in 32-bit words, the last word last.
 //   - The completion of a Send or Write says that its buffers are free, not that
 //     the peer has the bytes. Only a reply or a Read proves arrival.
 //   - Writes and Reads are served while the target's application is elsewhere.

@@ -2,6 +2,7 @@ package rdma
 
 import (
 	"context"
+	"time"
 )
 
 // An Endpoint is one end of a reliable connection: a queue pair, its completion
@@ -90,6 +91,10 @@ type Caps struct {
 	// bytes so that both sides work at once, and expect Window bytes in flight
 	// to keep the path busy.
 	Stride, Window int
+
+	// RoundTrip is the least time that the path was seen to take when the
+	// endpoint connected. It is 0 before that, and where the provider cannot tell.
+	RoundTrip time.Duration
 
 	// Lockable is the most memory that this process may have registered on all
 	// its endpoints together, or 0 if registration is not so limited.

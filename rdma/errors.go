@@ -13,9 +13,10 @@ var (
 	// cannot reach that address. The wrapping error names the cause and the cure.
 	ErrUnavailable = errors.New("provider unavailable")
 
-	// ErrInvalid means that the caller asked for something malformed or beyond
-	// the endpoint's Caps. Nothing was done and the connection is unharmed.
-	ErrInvalid = errors.New("invalid request")
+	// ErrInvalid means that the caller asked for something malformed, out of range
+	// or beyond the endpoint's Caps. Nothing was done and the connection is unharmed. It
+	// also matches syscall.EINVAL.
+	ErrInvalid error = invalid{}
 
 	// ErrQueueFull means that a batch did not fit its queue. Nothing was posted.
 	ErrQueueFull = errors.New("queue is full")
@@ -27,6 +28,11 @@ var (
 	// ErrProtocol means that the peer broke the rules of the wire.
 	ErrProtocol = errors.New("protocol violation")
 )
+
+type invalid struct{}
+
+func (invalid) Error() string { return "invalid argument" }
+func (invalid) Unwrap() error { return syscall.EINVAL }
 
 // A RejectReason says who refused a connection request. The values are the
 // InfiniBand connection manager's, and others than those named here may occur.

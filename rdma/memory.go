@@ -44,12 +44,3 @@ type Remote struct {
 func (r Remote) Add(n int) Remote {
 	return Remote{Addr: r.Addr + uint64(n), Key: r.Key}
 }
-
-// A Viewer is an [Endpoint] that has some of its peer's memory mapped.
-type Viewer interface {
-	// View returns the n bytes of the peer's memory at r, or nil if they cannot
-	// be written directly. Filling the view and then posting an inline Write of
-	// it to r moves the bytes with no further copy. The protocol must know that
-	// the peer keeps r registered meanwhile. The view dies with the endpoint.
-	View(r Remote, n int) []byte
-}

@@ -31,10 +31,6 @@ func (o Op) String() string {
 	return "Op(" + strconv.Itoa(int(o)) + ")"
 }
 
-// AtomicWriteSize is the largest Write that is placed in whole words. It holds an
-// entry of rsocket's tables. From 32 bytes up, Linux's software devices may copy backwards.
-const AtomicWriteSize = 24
-
 // Work is one request to the send queue. Unless it is Inline, its buffers belong
 // to the endpoint until it is finished.
 type Work struct {

@@ -171,35 +171,17 @@ func Cause(err error) error {
 	return err
 }
 
-// Readiness says which calls would not wait.
-type Readiness struct{ Read, Write, HungUp bool }
+// Observable returns what tells which calls would not wait.
+func (c *Conn) Observable() pump.Observable {
+	return pump.Observable{Pump: &c.pump, State: c.readiness}
+}
 
-func (c *Conn) readiness() Readiness {
-	r := Readiness{Read: c.readable(), Write: true, HungUp: c.closed.Load()}
+func (c *Conn) readiness() pump.Readiness {
+	closed, full := c.closed.Load(), false
 	for _, p := range c.ports {
-		r.Write = r.Write && (!p.full || r.HungUp)
+		full = full || p.full
 	}
-	return r
-}
-
-// Readiness returns the state as of the last poll.
-func (c *Conn) Readiness() Readiness {
-	c.pump.Lock()
-	defer c.pump.Unlock()
-	return c.readiness()
-}
-
-// Observe has fn told the state now and whenever it may have improved, until fn is
-// replaced by nil. Fn runs under the socket's lock and must not call back.
-func (c *Conn) Observe(fn func(Readiness)) {
-	c.pump.Lock()
-	defer c.pump.Unlock()
-	if fn == nil {
-		c.pump.Observe(nil)
-		return
-	}
-	c.pump.Observe(func() { fn(c.readiness()) })
-	fn(c.readiness())
+	return pump.ReadinessOf(c.readable(), closed || !full, closed)
 }
 
 // Stats returns the counters.

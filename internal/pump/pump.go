@@ -229,13 +229,6 @@ func (p *Pump) passOn() {
 	}
 }
 
-// Observe has fn called after each change, with the lock held, until it is
-// replaced by nil. Meanwhile the endpoint is never left unattended.
-func (p *Pump) Observe(fn func()) {
-	p.observer = fn
-	p.passOn()
-}
-
 // attend stands in for callers until one comes.
 func (p *Pump) attend() {
 	p.Lock()

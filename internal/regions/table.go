@@ -36,6 +36,7 @@ type entry struct {
 	access rdma.Access
 	live   bool
 	void   bool // the peer has invalidated it
+	owned  bool // see Own
 }
 
 // A Table maps keys to memory. The zero value is empty. Callers guard it.
@@ -63,6 +64,27 @@ func (t *Table) Add(buf []byte, access rdma.Access) (rdma.Region, error) {
 	}
 	*e = entry{data: buf, key: key, access: access, live: true}
 	return rdma.Region{Data: buf, LocalKey: key, Remote: rdma.Remote{Addr: Base(key), Key: key}}, nil
+}
+
+// Own notes that the region with this key lies in memory from Make, which is to be
+// released with it.
+func (t *Table) Own(key uint32) { t.find(key).owned = true }
+
+// Owned returns the memory of the region with this key if it is owned, or nil.
+func (t *Table) Owned(key uint32) []byte {
+	if e := t.find(key); e != nil && e.owned {
+		return e.data
+	}
+	return nil
+}
+
+// ReleaseAll releases the memory of the owned regions, which nothing may use any more.
+func (t *Table) ReleaseAll() {
+	for i := range t.entries {
+		if e := &t.entries[i]; e.owned {
+			Release(e.data)
+		}
+	}
 }
 
 // Remove deregisters the region with this key.
@@ -176,10 +198,14 @@ func Make(size int) ([]byte, error) {
 
 const maxAlloc = 1 << 30
 
-// Place copies a whole Write to its target, keeping the seam's promise about
-// small aligned Writes. The lengths must be equal.
+// AtomicWriteSize is the largest Write that Place puts in whole words, the last word
+// last. It holds an entry of rsocket's tables, which librdmacm polls. From 32 bytes
+// up, Linux's software devices may copy backwards.
+const AtomicWriteSize = 24
+
+// Place copies a whole Write to its target. The lengths must be equal.
 func Place(dst, src []byte) {
-	if len(dst) > rdma.AtomicWriteSize || (uintptr(len(dst))|uintptr(unsafe.Pointer(unsafe.SliceData(dst))))%4 != 0 {
+	if len(dst) > AtomicWriteSize || (uintptr(len(dst))|uintptr(unsafe.Pointer(unsafe.SliceData(dst))))%4 != 0 {
 		copy(dst, src)
 		return
 	}

@@ -49,6 +49,7 @@ type Conn struct {
 	writer  pump.Waiter
 	tx      transmitter
 	queue   sendQueue // guarded by tx
+	merger  merger    // guarded by tx
 	maps    mappings  // guarded by tx
 
 	// attention is set when the transmitter has something for Settle to post.
@@ -108,7 +109,7 @@ func Dial(ctx context.Context, ep rdma.Outgoing, opt *Options) (*Conn, error) {
 	if c.peer, err = parseHello(reply.PrivateData); err != nil {
 		return nil, err
 	}
-	c.start(true)
+	c.start(opt, true)
 	return c, nil
 }
 
@@ -138,7 +139,7 @@ func Accept(ctx context.Context, request rdma.Request, opt *Options) (_ *Conn, e
 		return nil, err
 	}
 	c.peer = peer
-	c.start(false)
+	c.start(opt, false)
 	return c, nil
 }
 
@@ -152,7 +153,11 @@ type HelloError struct {
 func (e *HelloError) Error() string { return e.Err.Error() }
 func (e *HelloError) Unwrap() error { return e.Err }
 
-func (c *Conn) start(dialled bool) {
+func (c *Conn) start(opt *Options, dialled bool) {
+	c.caps = c.ep.Caps() // now with the round trip
+	c.settings.ReceiveBuffer = opt.window(c.caps)
+	_, postIsACopy := c.ep.(viewer)
+	c.merger.enabled = !postIsACopy
 	c.loans.Store(1)
 	c.reader.Ready, c.writer.Ready = c.readWouldReturn, c.writeWouldReturn
 	c.tx.limit, c.tx.target, c.tx.slot = c.peer.credits, c.peer.first, 1
@@ -209,7 +214,7 @@ func (c *Conn) Stats() Stats {
 	c.lockBoth()
 	defer c.unlockBoth()
 	return Stats{
-		BytesRead: c.rx.bytesRead, BytesWritten: c.tx.bytesWritten, BytesPlaced: c.maps.bytesPlaced,
+		BytesRead: c.rx.bytesRead, BytesWritten: c.tx.bytesWritten + uint64(len(c.merger.held)), BytesPlaced: c.maps.bytesPlaced,
 		MessagesReceived: c.rx.messages, MessagesSent: c.tx.messages,
 		CreditWaits: c.tx.creditWaits, Spins: c.pump.Spins, Parks: c.pump.Parks,
 	}

@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/weft/weft/internal/seeds"
 	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/rdma/rdmatest"
 )
@@ -125,7 +126,7 @@ func TestCountersWrap(t *testing.T) {
 }
 
 func TestShrinkingInMidTraffic(t *testing.T) {
-	for seed := range uint64(100) {
+	for seed := range seeds.Range(100) {
 		rng := rand.New(rand.NewPCG(seed, 0))
 		a, b, _ := pair(t, rdmatest.FakeConfig{Seed: seed, Caps: rdmatest.DrawCaps(seed)}, loopback, Options{})
 		stream(t, a, b, 400_000, func() int { return 1 + rng.IntN(30_000) }, func() {
@@ -178,5 +179,29 @@ func TestAChattyPeerCannotHoldACallThatMayNotWait(t *testing.T) {
 	}
 	if _, err := a.WriteAt(buffers[0], 0, true); !errors.Is(err, ErrUnmapped) {
 		t.Errorf("placing: %v", err)
+	}
+}
+
+func TestOnlyAnAnnouncementLetsABufferBeTaken(t *testing.T) {
+	a, _, _ := pair(t, rdmatest.FakeConfig{}, loopback, Options{})
+	a.pump.Lock()
+	defer a.pump.Unlock()
+	before, grant := a.tx.polled, opSGL|message(a.tx.limit)
+	if must(t, a.raiseLimit(grant)); a.tx.polled != before {
+		t.Error("credits alone opened a slot, which the peer may be in the middle of writing")
+	}
+	if must(t, a.raiseLimit(grant|sglAnnounces)); a.tx.polled != before+1 {
+		t.Error("an announcement opened no slot")
+	}
+}
+
+func TestTheDefaultWindowCoversTheRoundTrip(t *testing.T) {
+	for _, c := range []struct {
+		roundTrip   time.Duration
+		asked, want int
+	}{{0, 0, 4 << 20}, {50 * time.Microsecond, 0, 4 << 20}, {2 * time.Millisecond, 0, 16e6}, {time.Hour, 0, 32 << 20}, {time.Second, 9000, 9000}} {
+		if got := (&Options{ReceiveBuffer: c.asked}).window(rdma.Caps{Window: 4 << 20, RoundTrip: c.roundTrip}); got != c.want {
+			t.Errorf("%+v: got %d", c, got)
+		}
 	}
 }

@@ -13,6 +13,11 @@ import (
 // copyBuffer is the most that ReadFrom asks of its source at once.
 const copyBuffer = 128 << 10
 
+// A viewer is an endpoint that has some of its peer's memory mapped, as shm's has.
+type viewer interface {
+	View(r rdma.Remote, n int) []byte
+}
+
 // A ForeignError is an error of the other party to ReadFrom or WriteTo.
 type ForeignError struct{ Err error }
 
@@ -144,8 +149,8 @@ func (c *Conn) borrowRoom() ([]byte, error) {
 	}
 	var room []byte
 	want := int(min(t.target.length, copyBuffer))
-	if viewer, ok := c.ep.(rdma.Viewer); ok && c.queue.direct {
-		room = viewer.View(t.target.Remote, want)
+	if peer, ok := c.ep.(viewer); ok && c.queue.direct {
+		room = peer.View(t.target.Remote, want)
 	} else if !c.queue.direct {
 		room = c.stagingRoom(want).Data
 	}

@@ -144,7 +144,7 @@ func (c *Conn) handleMessage(m message) error {
 		r.messages++
 		return c.arrive(int(m.value()))
 	case opSGL:
-		return c.raiseLimit(uint16(m))
+		return c.raiseLimit(m)
 	case opIOMap:
 		return c.loadMapping(int(m.value()))
 	case opControl:
@@ -205,6 +205,7 @@ func (c *Conn) settleNow() {
 	}
 	c.tx.Lock()
 	c.attention.Store(false)
+	c.postHeld()
 	for announced := true; announced; {
 		announced = c.wantsChunk() && c.roomForControl() && c.announce()
 	}
@@ -221,5 +222,9 @@ func (c *Conn) settleNow() {
 func (c *Conn) grant(at rdma.Remote, entry []byte) {
 	r := &c.rx
 	r.granted = r.received + uint16(c.settings.ReceiveQueue)
-	c.postControl(opSGL|message(r.granted), at, entry)
+	m := opSGL | message(r.granted)
+	if c.peer.weft && len(entry) > 0 {
+		m |= sglAnnounces
+	}
+	c.postControl(m, at, entry)
 }

@@ -60,7 +60,7 @@ func (m *Mapping) Offset() int64 { return m.offset }
 // offset stands for the first free one after the other mappings.
 func (c *Conn) Map(buf []byte, size int, offset int64) (*Mapping, error) {
 	if size <= 0 || uint64(size) > math.MaxUint32 || offset > math.MaxInt64-int64(size) {
-		return nil, fmt.Errorf("cannot map %d bytes at offset %d: %w", size, offset, syscall.EINVAL)
+		return nil, check.Invalid("cannot map %d bytes at offset %d", size, offset)
 	}
 	t := &c.tx
 	t.Lock()
@@ -136,6 +136,7 @@ func (c *Conn) changed(slot int) {
 // as its own do, which keeps them from flooding its receives.
 func (c *Conn) sendMappings() {
 	t, maps := &c.tx, &c.maps
+	c.postHeld()
 	for len(maps.unsent) > 0 && (c.peer.weft || maps.due) && t.hasCredit() && c.roomForControl() {
 		slot := maps.unsent[0]
 		maps.unsent = slices.Delete(maps.unsent, 0, 1)
@@ -167,7 +168,7 @@ func (m *Mapping) Unmap() error {
 	c.lockBoth()
 	if m.withdrawn {
 		c.unlockBoth()
-		return fmt.Errorf("already unmapped: %w", syscall.EINVAL)
+		return check.Invalid("already unmapped")
 	}
 	m.withdrawn = true
 	c.changed(m.slot)

@@ -2,6 +2,7 @@ package rsocket
 
 import (
 	"errors"
+	"os"
 	"sync/atomic"
 
 	"github.com/weft/weft/rdma"
@@ -25,22 +26,28 @@ type buffer struct {
 // alloc returns registered memory. Growth is memory that we could do without.
 func (c *Conn) alloc(size int, access rdma.Access, growth bool) (buffer, error) {
 	b := buffer{counted: growth && c.caps.Lockable > 0}
-	if b.counted && c.countLocked(int64(size)) > int64(c.caps.Lockable/growthShare) {
-		c.countLocked(-int64(size))
+	if b.counted && c.countLocked(pinned(size)) > int64(c.caps.Lockable/growthShare) {
+		c.countLocked(-pinned(size))
 		return buffer{}, errGrowthLimit
 	}
 	var err error
 	if b.Region, err = c.ep.Alloc(size, access); err != nil && b.counted {
-		c.countLocked(-int64(size))
+		c.countLocked(-pinned(size))
 	}
 	return b, err
 }
 
 func (c *Conn) free(b buffer) {
 	if b.counted {
-		c.countLocked(-int64(len(b.Data)))
+		c.countLocked(-pinned(len(b.Data)))
 	}
 	_ = c.ep.Deregister(b.Region) // fails only on a broken connection, whose Close frees it
+}
+
+// pinned returns what the limit counts for a region, which is whole pages.
+func pinned(size int) int64 {
+	page := os.Getpagesize()
+	return int64((size + page - 1) / page * page)
 }
 
 func (c *Conn) countLocked(delta int64) int64 {

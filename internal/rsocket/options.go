@@ -2,8 +2,6 @@ package rsocket
 
 import (
 	"cmp"
-	"fmt"
-	"syscall"
 	"time"
 
 	"github.com/weft/weft/internal/check"
@@ -35,6 +33,8 @@ const (
 	// MinBuffer is the smallest size of a buffer.
 	MinBuffer = 2 * initialChunk
 	maxBuffer = 1 << 30
+
+	maxDefaultWindow = 32 << 20
 
 	minSendQueue = 8
 	maxQueue     = 1<<16 - 1 - 32
@@ -71,7 +71,7 @@ func (o *Options) Validate() error {
 }
 
 func errRange(name string, value, low, high int) error {
-	return fmt.Errorf("%s is %d, but must be from %d to %d: %w", name, value, low, high, syscall.EINVAL)
+	return check.Invalid("%s is %d, but must be from %d to %d", name, value, low, high)
 }
 
 // Config returns what to ask of a provider. It knows best what its queues cost, so
@@ -116,7 +116,7 @@ func (o *Options) resolve(caps rdma.Caps) (Settings, error) {
 	}
 	s.SendQueue = min(cmp.Or(o.SendQueue, defaultSendQueue), caps.SendQueue)
 	s.ReceiveQueue = min(cmp.Or(o.ReceiveQueue, defaultCredits), credits)
-	s.ReceiveBuffer = cmp.Or(o.ReceiveBuffer, max(caps.Window, MinBuffer))
+	s.ReceiveBuffer = o.window(caps)
 	s.SendBuffer = cmp.Or(o.SendBuffer, max(caps.Window, MinBuffer))
 	s.Inline = max(min(cmp.Or(o.Inline, caps.Inline), caps.Inline), 0)
 	s.MapSlots = roundMapSlots(max(cmp.Or(o.MapSlots, defaultMapSlots), 0))
@@ -125,4 +125,12 @@ func (o *Options) resolve(caps rdma.Caps) (Settings, error) {
 	s.KeepAlive = cmp.Or(o.KeepAlive, defaultKeepAlive)
 	s.Linger = cmp.Or(o.Linger, defaultLinger)
 	return s, nil
+}
+
+// window returns the limit of the receive buffer. On a long path the default covers
+// the round trip twice over at 4 GB/s, since buffers come back a chunk at a time.
+func (o *Options) window(caps rdma.Caps) int {
+	const bytesPerNanosecond = 8
+	inFlight := int(min(caps.RoundTrip*bytesPerNanosecond, maxDefaultWindow))
+	return cmp.Or(o.ReceiveBuffer, max(caps.Window, inFlight, MinBuffer))
 }

@@ -86,7 +86,7 @@ func (c *Conn) roomForData() bool {
 // roomForControl is roomForData for a control message. A false answer makes the
 // next completion bring Settle back.
 func (c *Conn) roomForControl() bool {
-	if c.tx.muted || c.tx.silent {
+	if c.postHeld(); c.tx.muted || c.tx.silent {
 		return false
 	}
 	if c.freeWork(probeWork) >= controlWork || c.expectCompletion() {
@@ -108,7 +108,7 @@ func (c *Conn) expectCompletion() (idle bool) {
 
 // probe posts an empty signalled Write, which is also rsocket's keepalive.
 func (c *Conn) probe() {
-	if c.freeWork(0) > 0 && !c.tx.muted && !c.tx.silent {
+	if c.postHeld(); c.freeWork(0) > 0 && !c.tx.muted && !c.tx.silent {
 		c.queue.work = append(c.queue.work[:0], rdma.Work{Op: rdma.OpWrite, Signal: true})
 		c.post(0)
 	}
@@ -239,6 +239,7 @@ func (c *Conn) restage(size int) bool {
 
 // shrinkStaging goes back to a small ring, once the large one is not in use.
 func (c *Conn) shrinkStaging() {
+	c.postHeld()
 	if q := &c.queue; len(q.staging.Data) > initialStaging && !c.tx.lent && c.expectCompletion() {
 		c.restage(initialStaging)
 	}

@@ -150,6 +150,7 @@ func (c *Conn) change(apply func(*Settings)) error {
 		return errClosed
 	}
 	c.tx.Lock()
+	c.postHeld()
 	apply(&c.settings)
 	c.tx.Unlock()
 	c.settle()

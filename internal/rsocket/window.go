@@ -18,7 +18,7 @@ const (
 	// one being read.
 	restingWindow = (minAhead + 1) * initialChunk
 
-	// A chunk that fills this soon after the one before is too small.
+	// A chunk that fills this soon after the one before, beyond what the path takes, is too small.
 	quickFill = time.Millisecond
 )
 
@@ -92,7 +92,7 @@ func (c *Conn) arrive(n int) error {
 func (c *Conn) adapt(chunkSize, messageSize int) {
 	w := &c.window
 	now := pump.Now()
-	pressed := now-w.lastFill < quickFill || messageSize >= chunkSize/2
+	pressed := now-w.lastFill < quickFill+2*c.caps.RoundTrip || messageSize >= chunkSize/2
 	w.lastFill = now
 	if !pressed || chunkSize != w.size || w.capped {
 		return

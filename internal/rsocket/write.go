@@ -84,23 +84,26 @@ func (c *Conn) payDebts() {
 func (c *Conn) silence(err error) {
 	t := &c.tx
 	t.silent, t.debts = true, 0
+	c.merger.held, c.merger.loan = nil, nil
 	if t.err == nil {
 		t.err = err
 	}
 }
 
-// raiseLimit handles an SGL message. Each lets us take one more buffer from the
-// table: one taken on sight would draw further announcements, and with those
-// unpolled the receives would run out.
-func (c *Conn) raiseLimit(limit uint16) error {
-	t := &c.tx
+// raiseLimit handles an SGL message. Each that may have brought a buffer lets us take
+// one more from the table. One taken on sight may be half written, and would draw
+// further announcements, which unpolled would use up the receives.
+func (c *Conn) raiseLimit(m message) error {
+	t, limit := &c.tx, uint16(m)
 	t.Lock()
 	defer t.Unlock()
 	if limit-t.sent < t.limit-t.sent {
 		return check.Violation("the peer took back credits")
 	}
 	t.limit = limit
-	t.polled = min(t.polled+1, c.settings.slots)
+	if m&sglAnnounces != 0 || !c.peer.weft {
+		t.polled = min(t.polled+1, c.settings.slots)
+	}
 	if len(c.maps.unsent) > 0 {
 		c.attention.Store(true)
 	}
@@ -127,6 +130,7 @@ func (c *Conn) nextTarget() bool {
 
 // canPlace reports whether a Write can be posted now.
 func (c *Conn) canPlace() bool {
+	c.postHeld()
 	if len(c.maps.unsent) > 0 {
 		c.maps.due = true
 		if c.sendMappings(); len(c.maps.unsent) > 0 {
@@ -207,12 +211,15 @@ func (c *Conn) write(s source, wait bool) (written int, err error) {
 		n := 0
 		t.Lock()
 		if err = c.writeError(); err == nil && len(s.head) > 0 {
-			if c.canSend() {
+			if c.mergeable(&s) {
+				n = c.sendSmall(&s)
+			} else if c.canSend() {
 				n = c.send(&s)
-			} else if wait && (!t.hasCredit() || t.target.length == 0) {
-				t.creditWaits++
 			}
 			if n == 0 {
+				if wait && (!t.hasCredit() || t.target.length == 0) {
+					t.creditWaits++
+				}
 				err = t.err
 			}
 		}

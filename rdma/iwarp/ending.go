@@ -211,6 +211,8 @@ func (e *endpoint) Close() error {
 	}
 	e.closed = true
 	e.endLocked(net.ErrClosed, nil)
+	table := e.regions
+	defer table.ReleaseAll() // by then both halves have let go
 	e.regions = regions.Table{}
 	abort := e.abort
 	e.mu.Unlock()

@@ -30,6 +30,7 @@ type endpoint struct {
 	// These are set before connected is, and then never change.
 	socket    socket
 	terms     terms
+	roundTrip time.Duration
 	watcher   park.Watcher
 	connected atomic.Bool
 
@@ -74,7 +75,13 @@ func newEndpoint(p Provider, cfg rdma.Config, local, remote rdma.Addr) *endpoint
 	return e
 }
 
-func (e *endpoint) Caps() rdma.Caps { return e.caps }
+func (e *endpoint) Caps() rdma.Caps {
+	caps := e.caps
+	if e.connected.Load() {
+		caps.RoundTrip = e.roundTrip
+	}
+	return caps
+}
 
 func (e *endpoint) LocalAddr() rdma.Addr {
 	e.mu.Lock()
@@ -127,6 +134,7 @@ func (e *endpoint) adopt(conn *net.TCPConn, t terms) error {
 	e.local, e.remote = lobby.Addr(conn.LocalAddr()), lobby.Addr(conn.RemoteAddr())
 	e.mu.Unlock()
 	_ = conn.SetKeepAliveConfig(net.KeepAliveConfig{Enable: true}) // package net's defaults, and as there only a wish
+	e.roundTrip = leastRoundTrip(conn)
 	s, err := newSocket(conn, e.peerTimeout, e.provider.portable)
 	if err != nil {
 		return err
@@ -219,10 +227,14 @@ func (e *endpoint) Alloc(size int, access rdma.Access) (rdma.Region, error) {
 	if err != nil {
 		return rdma.Region{}, err
 	}
-	return e.Register(buf, access)
+	return e.register(buf, access, true)
 }
 
 func (e *endpoint) Register(buf []byte, access rdma.Access) (rdma.Region, error) {
+	return e.register(buf, access, false)
+}
+
+func (e *endpoint) register(buf []byte, access rdma.Access, owned bool) (rdma.Region, error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	switch {
@@ -231,13 +243,18 @@ func (e *endpoint) Register(buf []byte, access rdma.Access) (rdma.Region, error)
 	case access&rdma.AccessRemoteInvalidate != 0 && !e.connected.Load():
 		return rdma.Region{}, check.Invalid("AccessRemoteInvalidate needs a connected endpoint")
 	}
-	return e.regions.Add(buf, access)
+	r, err := e.regions.Add(buf, access)
+	if err == nil && owned {
+		e.regions.Own(r.LocalKey)
+	}
+	return r, err
 }
 
 // Deregister cuts off a Write or Read of the peer's that is half done, which ends
 // the connection: waiting for it would leave the caller at the peer's mercy.
 func (e *endpoint) Deregister(r rdma.Region) error {
 	e.mu.Lock()
+	defer regions.Release(e.regions.Owned(r.LocalKey))
 	err := net.ErrClosed
 	if !e.closed {
 		err = e.regions.Remove(r.LocalKey)

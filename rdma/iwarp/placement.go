@@ -23,7 +23,7 @@ type placement struct {
 	deaf                        bool // Sends are dropped, as we are leaving and have no receives
 
 	// A Write that may turn out to be small gathers here, to be placed whole.
-	small     [rdma.AtomicWriteSize]byte
+	small     [regions.AtomicWriteSize]byte
 	smallSize int
 	smallAt   rdma.Remote
 }
@@ -84,7 +84,7 @@ func (r *receiver) beginFrame() error {
 	}
 	if len(input) < h.FrameSize() {
 		// With a CRC nothing is believed, let alone placed, until it has passed.
-		if e.terms.crc || h.Payload <= rdma.AtomicWriteSize || h.Op == iwarpwire.OpReadRequest || h.Op == iwarpwire.OpTerminate || r.deaf {
+		if e.terms.crc || h.Payload <= regions.AtomicWriteSize || h.Op == iwarpwire.OpReadRequest || h.Op == iwarpwire.OpTerminate || r.deaf {
 			return stalled{}
 		}
 		target, err := r.locate()
@@ -182,7 +182,7 @@ func causeOf(fault error, badKey, outOfBounds iwarpwire.Cause) error {
 }
 
 // staysSmall reports whether the current Write, this frame included, is still
-// within rdma.AtomicWriteSize.
+// within regions.AtomicWriteSize.
 func (r *receiver) staysSmall() bool {
 	h := &r.header
 	follows := r.smallSize == 0 || r.smallAt.Add(r.smallSize) == rdma.Remote{Addr: h.Offset, Key: h.STag}

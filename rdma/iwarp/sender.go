@@ -53,7 +53,8 @@ func (s *sender) init(socket socket) (err error) {
 }
 
 // attend flushes if that is due. If the lock is taken it leaves the job to the
-// holder, which is why every holder leaves through unlock.
+// holder, which is why every holder leaves through unlock. TryLock starts with a
+// plain load, which only the atomic load before it keeps behind a store to due.
 func (s *sender) attend() {
 	for s.due.Load() && s.mu.TryLock() {
 		s.flush()

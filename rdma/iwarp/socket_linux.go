@@ -59,6 +59,18 @@ func setPeerTimeout(conn *net.TCPConn, timeout time.Duration) error {
 	return setOption(raw, unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(min(max(timeout.Milliseconds(), 1), math.MaxInt32)))
 }
 
+// leastRoundTrip asks the kernel, whose measure leaves out the peer's scheduling.
+func leastRoundTrip(conn *net.TCPConn) (least time.Duration) {
+	if raw, err := conn.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { // failing this, the time is unknown
+			if info, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO); err == nil && info.Min_rtt != math.MaxUint32 {
+				least = time.Duration(info.Min_rtt) * time.Microsecond
+			}
+		})
+	}
+	return least
+}
+
 func (s *directSocket) read(target, tail []byte) (int, error) {
 	var n uintptr
 	var errno unix.Errno

@@ -11,3 +11,5 @@ import (
 func newSocket(conn *net.TCPConn, _ time.Duration, _ bool) (socket, error) {
 	return newPortableSocket(conn), nil
 }
+
+func leastRoundTrip(*net.TCPConn) time.Duration { return 0 }

@@ -13,6 +13,8 @@ import (
 	"time"
 
 	wire "github.com/weft/weft/internal/iwarpwire"
+	"github.com/weft/weft/internal/regions"
+	"github.com/weft/weft/internal/seeds"
 	"github.com/weft/weft/rdma"
 )
 
@@ -123,7 +125,7 @@ func shuffle(r *rand.Rand, a, b [][]byte) (stream []byte) {
 // messages into frames and as frames into reads and writes.
 func TestChoppyStreams(t *testing.T) {
 	data := noise(1, 1<<18)
-	for seed := range uint64(40) {
+	for seed := range seeds.Range(40) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) { choppyStream(t, seed, data) })
 	}
 }
@@ -203,7 +205,7 @@ func choppyStream(t *testing.T, seed uint64, data []byte) {
 
 func TestSmallWriteIsPlacedWhole(t *testing.T) {
 	e, s := startChoppy(t, Provider{}, 0)
-	target := alloc(t, e, rdma.AtomicWriteSize, readWrite)
+	target := alloc(t, e, regions.AtomicWriteSize, readWrite)
 	first := writeHeader(target.Remote)
 	first.Last = false
 	stream := wire.AppendFrame(nil, first, junk[:6], false)

@@ -10,12 +10,13 @@ import (
 	"testing"
 
 	"github.com/weft/weft/internal/race"
+	"github.com/weft/weft/internal/seeds"
 	"github.com/weft/weft/rdma"
 )
 
 func TestFakeConforms(t *testing.T) {
 	configs := []FakeConfig{{}}
-	for seed := range uint64(5) {
+	for seed := range seeds.Range(5) {
 		configs = append(configs, FakeConfig{Seed: seed + 1, Caps: DrawCaps(seed)})
 	}
 	if race.Enabled {
@@ -42,7 +43,7 @@ func onFake(t *testing.T, cfg FakeConfig) (*Fake, *suite) {
 }
 
 func TestCorrectUseIsNotBlamed(t *testing.T) {
-	for seed := range uint64(20) {
+	for seed := range seeds.Range(20) {
 		fake, s := onFake(t, FakeConfig{Seed: seed, Caps: DrawCaps(seed)})
 		testSignals(s)
 		testGather(s)
@@ -56,7 +57,7 @@ func TestCorrectUseIsNotBlamed(t *testing.T) {
 func TestFakeTakesItsLiberties(t *testing.T) {
 	seen := map[string]bool{"idle": false, "reply first": false, "padding": false, "lost at Close": false, "completion after an empty Poll": false}
 	note := func(liberty string, taken bool) { seen[liberty] = seen[liberty] || taken }
-	for seed := range uint64(200) {
+	for seed := range seeds.Range(200) {
 		_, s := onFake(t, FakeConfig{Seed: seed})
 		out := s.resolve()
 		c := s.call(s.ctx, out, rdma.Params{PrivateData: []byte{1}})
@@ -125,10 +126,10 @@ func TestMisuseIsReported(t *testing.T) {
 				_, err = a.Post([]rdma.Work{{Op: rdma.OpRead}})
 			}
 		},
-		"invalid request": func(a, _ *side) { _, _ = a.Post([]rdma.Work{{}}) },
+		"invalid argument": func(a, _ *side) { _, _ = a.Post([]rdma.Work{{}}) },
 	}
 	for want, misuse := range cases {
-		for seed := range uint64(20) {
+		for seed := range seeds.Range(20) {
 			fake, s := onFake(t, FakeConfig{Seed: seed})
 			misuse(s.pair())
 			if err := fake.Misuse(); err == nil || !strings.Contains(err.Error(), want) {

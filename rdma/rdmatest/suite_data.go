@@ -9,6 +9,7 @@ import (
 	"time"
 	"unsafe"
 
+	"github.com/weft/weft/internal/regions"
 	"github.com/weft/weft/rdma"
 )
 
@@ -186,7 +187,7 @@ func testEmptyWork(s *suite) {
 
 // testWholeWords watches a target while Writes fill it with ever larger bytes.
 func testWholeWords(s *suite) {
-	const size, writes = rdma.AtomicWriteSize, 200
+	const size, writes = regions.AtomicWriteSize, 200
 	a, b := s.pair()
 	source := a.alloc(size, 0)
 	for _, target := range []rdma.Region{b.alloc(size, readWrite), b.register(make([]byte, size), readWrite)} {
@@ -316,7 +317,9 @@ func testCollected(s *suite) {
 
 func testView(s *suite) {
 	a, b := s.pair()
-	viewer, ok := a.Endpoint.(rdma.Viewer)
+	viewer, ok := a.Endpoint.(interface {
+		View(r rdma.Remote, n int) []byte // shm's way to save a copy
+	})
 	if !ok {
 		return
 	}

@@ -3,6 +3,7 @@ package shm
 import (
 	"os"
 	"slices"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -70,8 +71,20 @@ func (a *arena) release(buf []byte) {
 		return
 	}
 	memory := a.memory[b.offset:][:b.size]
-	if page := os.Getpagesize(); (b.offset|b.size)%page != 0 || unix.Madvise(memory, unix.MADV_REMOVE) != nil {
+	if page := os.Getpagesize(); (b.offset|b.size)%page != 0 || !removalZeroes() || unix.Madvise(memory, unix.MADV_REMOVE) != nil {
 		clear(memory)
 	}
 	a.blocks = slices.Delete(a.blocks, i, i+1)
 }
+
+// removalZeroes reports whether MADV_REMOVE works. User-mode emulators say that it
+// has, and do nothing.
+var removalZeroes = sync.OnceValue(func() bool {
+	page, err := unix.Mmap(-1, 0, os.Getpagesize(), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_ANON)
+	if err != nil {
+		return false
+	}
+	defer func() { _ = unix.Munmap(page) }() // fails only for a range that is not a mapping
+	page[0] = 1
+	return unix.Madvise(page, unix.MADV_REMOVE) == nil && page[0] == 0
+})

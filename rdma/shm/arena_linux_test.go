@@ -5,6 +5,8 @@ import (
 	"math/rand/v2"
 	"slices"
 	"testing"
+
+	"github.com/weft/weft/internal/seeds"
 )
 
 func TestArenaBlocksNeverOverlapAndComeZeroed(t *testing.T) {
@@ -12,7 +14,7 @@ func TestArenaBlocksNeverOverlapAndComeZeroed(t *testing.T) {
 	must(t, err)
 	closeFile(fd)
 	defer s.unmap()
-	for seed := range uint64(20) {
+	for seed := range seeds.Range(20) {
 		rng := rand.New(rand.NewPCG(seed, 0))
 		a := arena{memory: s.arenas[0][:256<<10]}
 		var live [][]byte

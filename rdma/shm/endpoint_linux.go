@@ -238,6 +238,7 @@ func (e *endpoint) Close() error {
 	e.end(stateClosed, net.ErrClosed)
 	e.closed = true
 	e.segment.unmap()
+	e.regions.ReleaseAll()
 	e.regions = regions.Table{}
 	e.tx.discard()
 	e.rx.discard()

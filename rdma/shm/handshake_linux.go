@@ -96,12 +96,17 @@ func agree(mine, theirs rdma.Params) rdma.Params {
 
 const noFile = -1
 
+var errHungUp = check.Lost(errors.New("the peer hung up during the handshake"))
+
 func sendMessage(conn *net.UnixConn, m message, fd int) error {
 	var rights []byte
 	if fd != noFile {
 		rights = unix.UnixRights(fd)
 	}
 	_, _, err := conn.WriteMsgUnix(m.encode(), rights, nil)
+	if errors.Is(err, unix.EPIPE) {
+		return errHungUp
+	}
 	return err
 }
 
@@ -114,7 +119,7 @@ func receiveMessage(conn *net.UnixConn) (message, int, error) {
 	var m message
 	switch {
 	case errors.Is(err, io.EOF), err == nil && n == 0:
-		err = check.Lost(errors.New("the peer hung up during the handshake"))
+		err = errHungUp
 	case errors.Is(err, os.ErrDeadlineExceeded):
 		err = fmt.Errorf("the peer did not finish the handshake: %w", os.ErrDeadlineExceeded)
 	case err != nil:

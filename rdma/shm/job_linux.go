@@ -40,7 +40,7 @@ func (j *job) gather(dst []byte) {
 
 // place is gather for the whole of a Write.
 func (j *job) place(target []byte) {
-	var small [rdma.AtomicWriteSize]byte
+	var small [regions.AtomicWriteSize]byte
 	if len(target) > len(small) {
 		j.gather(target)
 		return

@@ -28,7 +28,11 @@ func (e *endpoint) Alloc(size int, access rdma.Access) (rdma.Region, error) {
 	if err != nil {
 		return rdma.Region{}, err
 	}
-	return e.register(buf, access)
+	r, err := e.register(buf, access)
+	if err == nil {
+		e.regions.Own(r.LocalKey)
+	}
+	return r, err
 }
 
 func (e *endpoint) Register(buf []byte, access rdma.Access) (rdma.Region, error) {
@@ -61,6 +65,7 @@ func (e *endpoint) Deregister(r rdma.Region) error {
 	if e.closed {
 		return net.ErrClosed
 	}
+	defer regions.Release(e.regions.Owned(r.LocalKey))
 	if err := e.regions.Remove(r.LocalKey); err != nil {
 		return err
 	}
@@ -114,7 +119,10 @@ func (e *endpoint) granted(r rdma.Remote, n int, right rdma.Access) []byte {
 	return e.segment.arenas[1-e.side][start+offset:][:n:n]
 }
 
-// View implements rdma.Viewer.
+// View returns the n bytes of the peer's memory at r, or nil if they cannot be written
+// directly. Filling the view and then posting an inline Write of it to r moves the
+// bytes with no further copy. The protocol must know that the peer keeps r
+// registered meanwhile. The view dies with the endpoint.
 func (e *endpoint) View(r rdma.Remote, n int) []byte {
 	e.tx.Lock()
 	defer e.tx.Unlock()

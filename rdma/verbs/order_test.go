@@ -8,12 +8,13 @@ import (
 	"testing"
 
 	"github.com/weft/weft/internal/ibv"
+	"github.com/weft/weft/internal/seeds"
 )
 
 // Reads finish in order and so does other work, but the second kind may run ahead.
 func TestWorkThatOvertakesReadsIsHeldBack(t *testing.T) {
 	const count = 32
-	for seed := range uint64(200) {
+	for seed := range seeds.Range(200) {
 		rng := rand.New(rand.NewPCG(seed, 0))
 		e := newEndpoint()
 		e.send.signalled = make([]signalled, count)
