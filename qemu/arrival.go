@@ -132,8 +132,7 @@ func (a *arrival) begin(ctx context.Context, _ message) error {
 		command = "migrate-recover"
 	}
 	err = qmp.Do(ctx, a.destination.Monitor, command, endpoint{URI: "unix:" + addr.Name})
-	var refusal *qmp.Refusal
-	if a.begun = !errors.As(err, &refusal); err != nil {
+	if a.begun = !qmp.Refused(err); err != nil {
 		return fmt.Errorf("%w (the destination must be new, run as this user, and see this directory)", err)
 	}
 	for range a.relay.lanes {
@@ -163,8 +162,7 @@ func (a *arrival) commit(ctx context.Context, m message) error {
 	a.committed, a.result.Running, a.result.Postcopy = true, m.Run, m.Postcopy
 	if m.Run {
 		if err := a.destination.do(context.WithoutCancel(ctx), "cont"); err != nil {
-			var refusal *qmp.Refusal
-			a.committed = !errors.As(err, &refusal)
+			a.committed = !qmp.Refused(err)
 			return err
 		}
 	}

@@ -2,7 +2,6 @@ package qemu
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -81,23 +80,13 @@ func (m machine) do(ctx context.Context, command string) error {
 	return qmp.Do(ctx, m.Monitor, command, qmp.None{})
 }
 
-// query runs a command that changes nothing, and so may be asked again.
-func query[R any](ctx context.Context, m machine, command string) (answer R, err error) {
-	for range 3 {
-		if answer, err = qmp.Call[R](ctx, m.Monitor, command, qmp.None{}); !errors.Is(err, qmp.ErrOutOfStep) {
-			break
-		}
-	}
-	return answer, err
-}
-
 // look returns the state of the migration, and then that of the guest.
 func (m machine) look(ctx context.Context) (migration, string, error) {
-	now, err := query[migration](ctx, m, "query-migrate")
+	now, err := qmp.Call[migration](ctx, m.Monitor, "query-migrate", qmp.None{})
 	if err != nil {
 		return now, "", err
 	}
-	guest, err := query[struct{ Status string }](ctx, m, "query-status")
+	guest, err := qmp.Call[struct{ Status string }](ctx, m.Monitor, "query-status", qmp.None{})
 	return now, guest.Status, err
 }
 
@@ -123,7 +112,7 @@ func (m machine) await(ctx context.Context, what string, done func(now migration
 func (m machine) pause(ctx context.Context, d time.Duration) {
 	select {
 	case <-time.After(d):
-	case <-m.Events():
+	case <-m.News():
 	case <-ctx.Done():
 	}
 }

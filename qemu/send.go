@@ -63,6 +63,7 @@ func (s *Sender) Send(ctx context.Context, network, address string) (Result, err
 	d := &departure{Sender: s, timeout: cmp.Or(s.Timeout, DefaultTimeout), network: network, address: address}
 	// QEMU does not answer while it sends the last of a stopped guest.
 	d.source = machine{qmp.New(s.QMP, max(d.timeout, minTimeout)+max(s.DowntimeLimit, 0))}
+	d.source.OnEvent = d.history.note
 	defer d.source.Close()
 	err := d.run(ctx)
 	if err == nil {
@@ -84,6 +85,7 @@ type departure struct {
 	timeout          time.Duration
 	network, address string
 	source           machine
+	history          history
 	plan             plan
 	control          *control
 	relay            relay
@@ -242,8 +244,7 @@ func (d *departure) begin(ctx context.Context) error {
 	// From here on QEMU is left to connect even if ctx ends: some versions crash if
 	// a migration is given up while its channels are being set up.
 	err = qmp.Do(context.WithoutCancel(ctx), d.source.Monitor, "migrate", endpoint{"unix:" + addr.Name, d.plan.Resume})
-	var refusal *qmp.Refusal
-	if d.begun = !errors.As(err, &refusal); err != nil {
+	if d.begun = !qmp.Refused(err); err != nil {
 		return err
 	}
 	_ = ln.SetDeadline(time.Now().Add(d.timeout)) // fails only if the accept will

@@ -93,7 +93,7 @@ func (d *departure) handOver(ctx context.Context) error {
 		return err
 	}
 	d.handedOver = true
-	if at := d.source.Stopped(); d.result.Running && !at.IsZero() {
+	if at := d.history.stoppedAt(); d.result.Running && !at.IsZero() {
 		d.result.Downtime = time.Since(at)
 	}
 	return nil

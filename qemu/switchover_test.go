@@ -3,7 +3,6 @@ package qemu
 import (
 	"context"
 	"errors"
-	"flag"
 	"fmt"
 	"io"
 	"math/rand/v2"
@@ -15,6 +14,7 @@ import (
 
 	"github.com/weft/weft"
 	"github.com/weft/weft/internal/qemutest"
+	"github.com/weft/weft/internal/seeds"
 )
 
 // A middle stands between the two ends. Its filter sees each message of the control
@@ -135,7 +135,7 @@ func TestLinkBreaksAtEveryStep(t *testing.T) {
 // Whatever fails, and whenever, the guest ends up in the one place that is reported.
 func TestRandomFailures(t *testing.T) {
 	slow(t)
-	for seed := range uint64(*seeds) {
+	for seed := range seeds.Range(8) {
 		t.Run(fmt.Sprint("seed=", seed), func(t *testing.T) {
 			random := rand.New(rand.NewPCG(seed, 0))
 			source, destination := small.Source(t), small.Destination(t)
@@ -166,8 +166,6 @@ func TestRandomFailures(t *testing.T) {
 		})
 	}
 }
-
-var seeds = flag.Int("seeds", 8, "how many random failures to try")
 
 func TestDestinationDiesAfterLoading(t *testing.T) {
 	slow(t)

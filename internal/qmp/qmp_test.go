@@ -4,77 +4,115 @@ package qmp
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
 	"net"
 	"os"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/weft/weft/internal/leak"
 )
 
+const burst = 12
+
+var longText = strings.Repeat("x", 1200)
+
 // script serves a monitor whose commands are named for what it does with them.
 func script(conn net.Conn) {
 	defer conn.Close()
-	fmt.Fprintln(conn, `{"QMP": {}}`)
+	fmt.Fprintln(conn, `{"return": {}, "id": 1}`+"\r\n"+`{"QMP": {}}`)
+	late := ""
 	for requests := json.NewDecoder(conn); ; {
-		var request struct{ Execute, ID string }
-		if requests.Decode(&request) != nil {
+		var r request
+		if requests.Decode(&r) != nil {
 			return
 		}
-		switch request.Execute {
+		fmt.Fprint(conn, late)
+		switch late = ""; r.Execute {
 		case "freeze":
+			late = fmt.Sprintf(`{"error": {"desc": "late"}, "id": %q}`, r.ID)
 		case "die":
 			return
 		case "refuse":
-			fmt.Fprintln(conn, `{"error": {"desc": "no"}}`)
-		case "stale":
-			fmt.Fprintln(conn, `{"return": 1, "id": "0"}`)
+			fmt.Fprintf(conn, `{"error": {"desc": "no"}, "id": %q}`, r.ID)
+		case "babble":
+			fmt.Fprintln(conn, "(qemu) ")
+		case "flood":
+			fmt.Fprint(conn, `"`, strings.Repeat("x", maxMessage))
+		case "burst":
+			fmt.Fprintf(conn, `{"return": %q, "id": %q}`, longText, r.ID)
+			for range burst {
+				fmt.Fprintln(conn, `{"event": "MIGRATION_PASS", "data": {"pass": 3}}`)
+			}
 		case "stop":
 			fmt.Fprintln(conn, `{"event": "STOP", "timestamp": {"seconds": 2, "microseconds": 3}}`)
 			fallthrough
 		default:
-			fmt.Fprintf(conn, "{\"return\": 7, \"id\": %q}\n", request.ID)
+			fmt.Fprintf(conn, "{\"return\": 7, \"id\": %q}\n", r.ID)
 		}
 	}
 }
 
-func TestMonitorOutlivesEveryFailure(t *testing.T) {
+func scripted(t *testing.T) *Monitor {
 	leak.Check(t)
 	dir, err := os.MkdirTemp("", "qmp") // a test's own may be too long for a socket
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer os.RemoveAll(dir)
+	t.Cleanup(func() { os.RemoveAll(dir) })
 	ln, err := net.Listen("unix", filepath.Join(dir, "s"))
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer ln.Close()
 	go func() {
 		for conn, err := ln.Accept(); err == nil; conn, err = ln.Accept() {
 			script(conn)
 		}
 	}()
 	m := New(ln.Addr().String(), time.Minute)
-	defer m.Close()
-	for _, c := range [][2]string{{"refuse", `refused refuse: "no"`}, {"freeze", "did not answer"}, {"die", "has exited"}, {"stale", "does not fit"}} {
-		if c[0] == "freeze" {
+	t.Cleanup(func() { m.Close(); ln.Close() })
+	return m
+}
+
+func TestMonitorOutlivesEveryFailure(t *testing.T) {
+	m := scripted(t)
+	var last Event
+	m.OnEvent = func(e Event) { last = e }
+	for _, c := range []struct{ command, want string }{
+		{"refuse", `refused refuse: "no"`}, {"freeze", "did not answer"}, {"die", "has exited"},
+		{"babble", "does not speak QMP"}, {"flood", "a message of over"}, {"count", "does not fit"},
+	} {
+		if c.command == "freeze" {
 			m.Timeout = 50 * time.Millisecond
 		}
-		var refusal *Refusal
-		if _, err := Call[int](t.Context(), m, c[0], None{}); err == nil || !strings.Contains(err.Error(), c[1]) || errors.As(err, &refusal) != (c[0] == "refuse") {
-			t.Errorf("%s: got %v, want %q", c[0], err, c[1])
+		_, err := Call[string](t.Context(), m, c.command, None{})
+		if err == nil || !strings.Contains(err.Error(), c.want) || Refused(err) != (c.command == "refuse") {
+			t.Errorf("%s: got %v, want %q", c.command, err, c.want)
 		}
 		m.Timeout = time.Minute
 		if n, err := Call[int](t.Context(), m, "stop", None{}); n != 7 || err != nil {
-			t.Errorf("after %s: got %d, %v", c[0], n, err)
+			t.Errorf("after %s: got %d, %v", c.command, n, err)
 		}
 	}
-	if <-m.Events(); !m.Stopped().Equal(time.Unix(2, 3000)) {
-		t.Errorf("the guest stopped at %v", m.Stopped())
+	if <-m.News(); last.Name != "STOP" || !last.Time.Equal(time.Unix(2, 3000)) {
+		t.Errorf("the last event is %+v", last)
+	}
+}
+
+func TestEventsLeaveAnswersWhole(t *testing.T) {
+	const calls = 300
+	m := scripted(t)
+	var events atomic.Int32
+	m.OnEvent = func(Event) { events.Add(1) }
+	for range calls {
+		if text, err := Call[string](t.Context(), m, "burst", None{}); text != longText || err != nil {
+			t.Fatalf("got %q, %v", text, err)
+		}
+	}
+	if _, err := Call[int](t.Context(), m, "count", None{}); err != nil || events.Load() != calls*burst {
+		t.Errorf("heard %d events: %v", events.Load(), err)
 	}
 }

@@ -1,0 +1,99 @@
+package qmp
+
+import (
+	"context"
+	"encoding/json"
+	"net"
+	"strconv"
+	"sync"
+	"sync/atomic"
+)
+
+// A session is one connection to the monitor, and the goroutine that reads it.
+type session struct {
+	conn    net.Conn
+	pending atomic.Pointer[call]
+	greeted chan struct{}
+	ended   chan struct{}
+	err     error // why, once ended is closed
+}
+
+type call struct {
+	id       string // as JSON
+	answer   message
+	answered chan struct{}
+}
+
+func newSession(conn net.Conn, announce func(Event)) *session {
+	s := &session{conn: conn, greeted: make(chan struct{}), ended: make(chan struct{})}
+	go func() {
+		defer close(s.ended)
+		s.err = s.read(announce)
+	}()
+	return s
+}
+
+// read drops the answers that nobody waits for.
+func (s *session) read(announce func(Event)) error {
+	greet := sync.OnceFunc(func() { close(s.greeted) })
+	for r := newReader(s.conn); ; {
+		m, err := r.next()
+		switch c := s.pending.Load(); {
+		case err != nil:
+			return err
+		case m.Greeting != nil:
+			greet()
+		case m.Event != "":
+			announce(m.event())
+		case c != nil && string(m.ID) == c.id && s.pending.CompareAndSwap(c, nil):
+			c.answer = m
+			close(c.answered)
+		}
+	}
+}
+
+func (s *session) exchange(ctx context.Context, r request) (message, error) {
+	c := &call{id: strconv.Quote(r.ID), answered: make(chan struct{})}
+	s.pending.Store(c)
+	deadline, _ := ctx.Deadline()
+	_ = s.conn.SetWriteDeadline(deadline) // fails only if the write will
+	if json.NewEncoder(s.conn).Encode(r) != nil {
+		s.close() // half a command would spoil the next
+	}
+	if err := s.await(ctx, c.answered); err != nil {
+		return message{}, err
+	}
+	return c.answer, nil
+}
+
+// await waits for done, which counts even if the session or ctx has ended too.
+func (s *session) await(ctx context.Context, done <-chan struct{}) error {
+	select {
+	case <-done:
+	case <-s.ended:
+	case <-ctx.Done():
+	}
+	switch {
+	case isClosed(done):
+		return nil
+	case ctx.Err() != nil:
+		return context.Cause(ctx)
+	}
+	return s.err
+}
+
+func (s *session) over() bool { return isClosed(s.ended) }
+
+func (s *session) close() {
+	s.conn.Close()
+	<-s.ended
+}
+
+func isClosed(c <-chan struct{}) bool {
+	select {
+	case <-c:
+		return true
+	default:
+		return false
+	}
+}
