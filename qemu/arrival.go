@@ -1,6 +1,7 @@
 package qemu
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -56,7 +57,7 @@ func (a *arrival) run(ctx context.Context, l link) (err error) {
 	}
 	start := time.Now()
 	defer func() {
-		a.result.Time, a.result.Provider, a.result.Channels = time.Since(start), a.relay.lanes[0].raw.Provider(), a.plan.Channels
+		a.result.Duration, a.result.Provider, a.result.Channels = time.Since(start), a.relay.lanes[0].raw.Provider(), a.plan.Channels
 		_, a.result.Bytes = a.relay.carried()
 	}()
 	for _, step := range []struct {
@@ -113,7 +114,7 @@ func (a *arrival) gather(ctx context.Context) error {
 				return err
 			}
 		case <-time.After(a.timeout):
-			return errors.New("the sender did not open its channels")
+			return stall("the sender did not open its channels")
 		case <-ctx.Done():
 			return context.Cause(ctx)
 		}
@@ -147,8 +148,8 @@ func (a *arrival) begin(ctx context.Context, _ message) error {
 
 func (a *arrival) prepare(ctx context.Context, _ message) error {
 	return a.destination.await(ctx, "load the guest", func(now migration, guest string) (bool, error) {
-		if now.Status == statusFailed {
-			return false, fmt.Errorf("the destination could not load the guest: %q", now.Error)
+		if now.Status == statusFailed || now.Status == statusPaused && !a.plan.Resume {
+			return false, fmt.Errorf("the destination could not load the guest: %q", cmp.Or(now.Error, now.Status))
 		}
 		if guest == guestRunning && !a.plan.Resume {
 			a.committed = true
@@ -184,7 +185,7 @@ func (a *arrival) settle(ctx context.Context, err error) (final bool, _ error) {
 	var status string
 	if a.plan.Postcopy || a.plan.Resume {
 		// QEMU notices that its sockets are closed, and pauses or exits.
-		trouble := a.destination.await(ctx, "end its migration", func(now migration, _ string) (bool, error) {
+		trouble := a.destination.windUp(ctx, func(now migration, _ string) (bool, error) {
 			status = now.Status
 			return now.over() || status == statusPaused, nil
 		})
@@ -193,8 +194,11 @@ func (a *arrival) settle(ctx context.Context, err error) (final bool, _ error) {
 		}
 	}
 	switch {
-	case status == statusPaused:
+	case status == statusPaused && (a.committed || a.plan.Resume):
 		return false, fmt.Errorf("%w; %v", err, PostcopyPaused)
+	case status == statusPaused && !neverRan(err):
+		// The commit may have been lost, or the sender killed.
+		return false, fmt.Errorf("%w; the guest was not started here, but if the source's postcopy is paused, send again to resume it", err)
 	case status == statusDone && a.owned:
 		return true, nil
 	case a.committed || a.plan.Resume:

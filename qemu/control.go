@@ -6,19 +6,28 @@ import (
 	"fmt"
 	"os"
 	"sync"
+	"syscall"
 	"time"
+
+	"github.com/weft/weft/internal/check"
 )
 
 const (
-	heartbeat  = 200 * time.Millisecond
-	minTimeout = time.Second
+	heartbeat      = 200 * time.Millisecond
+	minTimeout     = time.Second
+	defaultTimeout = 10 * time.Second
 )
 
 func checkTimeout(timeout time.Duration) error {
 	if timeout < minTimeout {
-		return fmt.Errorf("a timeout of %v is too short: want at least %v", timeout, minTimeout)
+		return fmt.Errorf("the timeout is %v, but must be at least %v: %w", timeout, minTimeout, syscall.EINVAL)
 	}
 	return nil
+}
+
+// stall returns the error for a wait that ran out.
+func stall(format string, args ...any) error {
+	return fmt.Errorf("%s: %w", fmt.Sprintf(format, args...), os.ErrDeadlineExceeded)
 }
 
 // A control is the connection that carries the protocol. Both ends keep sending
@@ -50,7 +59,7 @@ func (c *control) read() error {
 		m, err := readMessage(c.link)
 		switch {
 		case errors.Is(err, os.ErrDeadlineExceeded):
-			return fmt.Errorf("the link has stalled: nothing came from the other end for %v", c.timeout)
+			return stall("the link has stalled: nothing came from the other end for %v", c.timeout)
 		case err != nil:
 			return fmt.Errorf("the link to the other end broke: %w", err)
 		case m.Kind == kindAbort:
@@ -61,7 +70,7 @@ func (c *control) read() error {
 		select {
 		case c.inbox <- m:
 		default:
-			return errors.New("the other end spoke out of turn")
+			return check.Violation("the other end spoke out of turn")
 		}
 	}
 }
@@ -109,7 +118,7 @@ func (c *control) receive(ctx context.Context, want kind) (message, error) {
 
 // ask waits long enough for the receiver to time out on its QEMU and say so.
 func (c *control) ask(ctx context.Context, question message) error {
-	ctx, cancel := context.WithTimeoutCause(ctx, 2*c.timeout, fmt.Errorf("the other end did not answer %q", question.Kind))
+	ctx, cancel := context.WithTimeoutCause(ctx, 2*c.timeout, stall("the other end did not answer %q", question.Kind))
 	defer cancel()
 	c.send(question)
 	_, err := c.receive(ctx, kindOK)
@@ -123,7 +132,7 @@ func (c *control) bind(ctx context.Context) (context.Context, context.CancelCaus
 	return ctx, func(cause error) { stop(); cancel(cause) }
 }
 
-// close tells the peer of err, if there is one.
+// close tells the peer of err, if there is one, and whether the guest stays at the source.
 func (c *control) close(err error, neverRan bool) {
 	if err != nil && c.alive.Err() == nil {
 		c.send(message{Kind: kindAbort, Reason: err.Error(), NeverRan: neverRan})

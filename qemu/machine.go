@@ -2,8 +2,10 @@ package qemu
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"maps"
+	"os"
 	"slices"
 	"time"
 
@@ -12,17 +14,21 @@ import (
 
 // The run states of a guest, and the statuses of a migration, that matter here.
 const (
-	guestRunning   = "running"
-	guestIncoming  = "inmigrate"
-	guestLeaving   = "finish-migrate"
-	guestLeft      = "postmigrate"
-	statusActive   = "active"
-	statusDone     = "completed"
-	statusFailed   = "failed"
-	statusCanceled = "cancelled"
-	statusPostcopy = "postcopy-active"
-	statusPaused   = "postcopy-paused"
+	guestRunning    = "running"
+	guestIncoming   = "inmigrate"
+	guestLeaving    = "finish-migrate"
+	guestLeft       = "postmigrate"
+	statusActive    = "active"
+	statusDone      = "completed"
+	statusFailed    = "failed"
+	statusCanceling = "cancelling"
+	statusCanceled  = "cancelled"
+	statusPostcopy  = "postcopy-active"
+	statusPaused    = "postcopy-paused"
 )
+
+// taken reports whether a guest in this state has been stopped for its migration.
+func taken(guest string) bool { return guest == guestLeaving || guest == guestLeft }
 
 // mirrored lists the capabilities that change the stream and are left to the
 // source's owner. The destination follows the source.
@@ -102,10 +108,24 @@ func (m machine) await(ctx context.Context, what string, done func(now migration
 			return err
 		}
 		if time.Now().After(deadline) {
-			return fmt.Errorf("QEMU did not %s within %v: its migration is %q", what, m.Timeout, now.Status)
+			return stall("QEMU did not %s within %v: its migration is %q", what, m.Timeout, now.Status)
 		}
 		m.pause(ctx, pause)
 	}
+}
+
+// windUpTries is how many timeouts a QEMU gets to come to rest after a failure. The
+// failure may well be that it is frozen, and only we can set its guest going again.
+const windUpTries = 3
+
+// windUp is await for the end of a migration that has failed.
+func (m machine) windUp(ctx context.Context, done func(now migration, guest string) (bool, error)) (err error) {
+	for range windUpTries {
+		if err = m.await(ctx, "end its migration", done); !errors.Is(err, os.ErrDeadlineExceeded) {
+			break
+		}
+	}
+	return err
 }
 
 // pause returns early if QEMU has news.

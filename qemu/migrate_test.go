@@ -36,10 +36,10 @@ func TestMigrate(t *testing.T) {
 				}, destination, network)
 				qemutest.CheckMoved(source, destination)
 				if sent.Provider != network || sent.Channels != channels || !sent.Running || sent.Postcopy ||
-					sent.Bytes < 8<<20 || sent.Downtime <= 0 || sent.Downtime > sent.Time {
+					sent.Bytes < 8<<20 || sent.Downtime <= 0 || sent.Downtime > sent.Duration {
 					t.Errorf("the sender reports %+v", sent)
 				}
-				if received.Time, received.Bytes = sent.Time, sent.Bytes; received != sent {
+				if received.Duration, received.Bytes = sent.Duration, sent.Bytes; received != sent {
 					t.Errorf("the receiver reports %+v, and the sender %+v", received, sent)
 				}
 				if last.Total < 8<<20 || last.Remaining != 0 || last.Speed <= 0 || last.Pass < 2 {
@@ -120,14 +120,16 @@ func TestBadOptions(t *testing.T) {
 	source, destination := small.Source(t), small.Destination(t)
 	call := receive(t, &Receiver{QMP: destination.QMP}, "rdma", "127.0.0.1:0")
 	for text, s := range map[string]Sender{
-		"want 1 to 16":      {Channels: 17},
+		"from 1 to 16":      {Channels: 17},
 		"takes one channel": {Channels: 2, Postcopy: true},
-		"too short":         {Timeout: time.Millisecond},
+		"at least 1s":       {Timeout: time.Millisecond},
 		"bandwidth of 0":    {Bandwidth: -1},
 	} {
 		s.QMP = source.QMP
 		_, err := s.Send(t.Context(), "rdma", call.address)
-		wantState(t, err, SourceRunning, text)
+		if wantState(t, err, SourceRunning, text); !errors.Is(err, syscall.EINVAL) {
+			t.Errorf("%v does not match EINVAL", err)
+		}
 	}
 	if _, err := receive(t, &Receiver{QMP: source.QMP}, "rdma", "127.0.0.1:0").wait(); err == nil || !strings.Contains(err.Error(), "-incoming defer") {
 		t.Errorf("a receiver beside a running guest: %v", err)

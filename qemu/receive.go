@@ -20,7 +20,7 @@ import (
 )
 
 // maxClients leaves room for strangers beside a migration's own connections.
-const maxClients = 4 * MaxChannels
+const maxClients = 4 * maxChannels
 
 // A Receiver takes one guest from a [Sender]. Only QMP must be set.
 type Receiver struct {
@@ -68,7 +68,7 @@ func isNative(privateData []byte) bool {
 // from an earlier Receiver.
 func (r *Receiver) Receive(ctx context.Context, ln *weft.Listener) (Result, error) {
 	defer ln.Close()
-	h := &host{Receiver: r, timeout: cmp.Or(r.Timeout, DefaultTimeout), turn: make(chan struct{}, 1)}
+	h := &host{Receiver: r, timeout: cmp.Or(r.Timeout, defaultTimeout), turn: make(chan struct{}, 1)}
 	if err := checkTimeout(h.timeout); err != nil {
 		return Result{}, err
 	}

@@ -50,6 +50,18 @@ type relay struct {
 	lanes  []link
 	locals []*net.UnixConn
 	copies sync.WaitGroup
+	held   chan struct{} // if not nil, closed by release
+}
+
+// hold hides the end of the lanes from QEMU until release. What it writes to a
+// broken lane is dropped, since a QEMU that is stuck in a write may not answer.
+func (r *relay) hold() { r.held = make(chan struct{}) }
+
+func (r *relay) release() {
+	if r.held != nil {
+		close(r.held)
+		r.held = nil
+	}
 }
 
 // attach joins local to the next lane. QEMU tells its main connection from the
@@ -63,17 +75,20 @@ func (r *relay) attach(local *net.UnixConn) {
 		_ = lane.raw.SetReadBuffer(min(share, now.ReadBuffer))
 		_ = lane.raw.SetWriteBuffer(min(share, now.WriteBuffer))
 	}
-	finish := func(to stream, err error) {
-		if err == nil {
-			_ = to.CloseWrite() // whoever has left needs no end of file
-			return
-		}
-		lane.reset()
-		local.Close()
-	}
+	held := r.held
 	r.copies.Go(func() {
 		_, err := io.Copy(local, lane.stream)
-		finish(local, err)
+		if err != nil {
+			lane.reset()
+		}
+		if held != nil {
+			<-held
+		}
+		if err != nil {
+			local.Close()
+		} else {
+			_ = local.CloseWrite() // whoever has left needs no end of file
+		}
 	})
 	r.copies.Go(func() {
 		var err error
@@ -83,7 +98,15 @@ func (r *relay) attach(local *net.UnixConn) {
 		} else {
 			_, err = io.Copy(lane.stream, local)
 		}
-		finish(lane.stream, err)
+		if err == nil {
+			_ = lane.CloseWrite() // whoever has left needs no end of file
+			return
+		}
+		if lane.reset(); held != nil {
+			r.copies.Go(func() { _, _ = io.Copy(io.Discard, local) }) // until local is closed
+			<-held
+		}
+		local.Close()
 	})
 }
 
@@ -97,10 +120,15 @@ func (r *relay) carried() (written, read int64) {
 	return written, read
 }
 
-func (r *relay) close() {
+func (r *relay) cut() {
 	for _, lane := range r.lanes {
 		lane.reset()
 	}
+}
+
+func (r *relay) close() {
+	r.cut()
+	r.release()
 	for _, local := range r.locals {
 		local.Close()
 	}

@@ -12,19 +12,19 @@ type Progress struct {
 
 // A Result describes a migration that has succeeded.
 type Result struct {
-	// Time runs from the start of this call's transfer to its end.
-	Time time.Duration
+	// Duration runs from the start of this call's transfer to its end.
+	Duration time.Duration
 
 	// Downtime runs from the source's stop until the Sender heard that the
 	// destination ran. It is zero for a paused guest and a resumed postcopy, and at
 	// a Receiver whose link broke before it was told.
 	Downtime time.Duration
 
-	Bytes    int64 // carried towards the destination
-	Provider string
-	Channels int
-	Postcopy bool // postcopy was entered
-	Running  bool // otherwise the guest was paused, and still is
+	Bytes    int64  // carried towards the destination
+	Provider string // as in weft.Conn
+	Channels int    // as in Sender
+	Postcopy bool   // postcopy was entered
+	Running  bool   // otherwise the guest was paused, and still is
 }
 
 // A State says where a failed migration has left the guest.
@@ -66,9 +66,11 @@ func (s State) String() string {
 
 // An Error is a failure of [Sender.Send].
 type Error struct {
-	State State
-	Err   error
+	State State // where the guest is
+	Err   error // the cause
 }
 
 func (e *Error) Error() string { return e.Err.Error() + "; " + e.State.String() }
+
+// Unwrap returns the cause.
 func (e *Error) Unwrap() error { return e.Err }

@@ -27,7 +27,7 @@ type Sender struct {
 	QMP string
 
 	// Channels is how many connections carry memory: 1 by default. More, up to
-	// MaxChannels, turn on QEMU's multifd.
+	// 16, turn on QEMU's multifd.
 	Channels int
 
 	// Postcopy moves a running guest after one pass over its memory, and lets the
@@ -38,12 +38,12 @@ type Sender struct {
 	// Bandwidth caps the transfer, in bytes a second. Zero lifts QEMU's own cap.
 	Bandwidth int64
 
-	// DowntimeLimit is the longest stop that QEMU may plan for. Zero leaves its
-	// setting, which starts at 300 ms.
+	// DowntimeLimit is the longest stop that QEMU may plan for, up to 2000 seconds.
+	// Zero leaves its setting, which starts at 300 ms.
 	DowntimeLimit time.Duration
 
 	// Timeout is how long the link or either QEMU may stall: at least a second,
-	// and DefaultTimeout by default.
+	// and 10 seconds by default.
 	Timeout time.Duration
 
 	// TLS, if set, secures every connection. ServerName defaults to the host dialled.
@@ -60,13 +60,14 @@ type Sender struct {
 // The networks are those of [weft.Dial]. Ending ctx gives the migration up, except
 // during the moment in which the guest changes hands. The error is an [*Error].
 func (s *Sender) Send(ctx context.Context, network, address string) (Result, error) {
-	d := &departure{Sender: s, timeout: cmp.Or(s.Timeout, DefaultTimeout), network: network, address: address}
+	d := &departure{Sender: s, timeout: cmp.Or(s.Timeout, defaultTimeout), network: network, address: address}
 	// QEMU does not answer while it sends the last of a stopped guest.
 	d.source = machine{qmp.New(s.QMP, max(d.timeout, minTimeout)+max(s.DowntimeLimit, 0))}
 	d.source.OnEvent = d.history.note
 	defer d.source.Close()
 	err := d.run(ctx)
 	if err == nil {
+		d.relay.close()
 		return d.result, nil
 	}
 	state, trouble := d.settle(context.WithoutCancel(ctx))
@@ -107,10 +108,7 @@ func (d *departure) run(ctx context.Context) (err error) {
 		return err
 	}
 	d.control = newControl(first, d.timeout)
-	defer func() {
-		d.control.close(err, false)
-		d.relay.close()
-	}()
+	defer func() { d.control.close(err, !d.committed) }()
 	ctx, cancel := d.control.bind(ctx)
 	defer cancel(nil)
 
@@ -121,9 +119,12 @@ func (d *departure) run(ctx context.Context) (err error) {
 		}
 		d.relay.lanes = append(d.relay.lanes, lane)
 	}
+	if d.plan.Postcopy && !d.plan.Resume {
+		d.relay.hold()
+	}
 	start := time.Now()
 	defer func() {
-		d.result.Time, d.result.Provider, d.result.Channels = time.Since(start), first.raw.Provider(), d.plan.Channels
+		d.result.Duration, d.result.Provider, d.result.Channels = time.Since(start), first.raw.Provider(), d.plan.Channels
 		d.result.Bytes, _ = d.relay.carried()
 	}()
 	if err := d.begin(ctx); err != nil {
@@ -150,6 +151,8 @@ func (d *departure) makePlan(ctx context.Context) error {
 		d.found, d.result.Running, d.result.Postcopy, d.switching, d.committed = PostcopyPaused, true, true, true, true
 	case guest == guestRunning:
 		d.found, d.result.Running = SourceRunning, true
+	case guest == guestLeft:
+		d.found = InDoubt
 	default:
 		d.found = SourceStopped
 	}
@@ -157,25 +160,28 @@ func (d *departure) makePlan(ctx context.Context) error {
 	case err != nil:
 		return err
 	case d.Bandwidth < 0 || d.DowntimeLimit < 0 || d.DowntimeLimit > maxDowntimeLimit:
-		return fmt.Errorf("want a bandwidth of 0 or more, and a downtime limit of 0 to %v", maxDowntimeLimit)
+		return fmt.Errorf("want a bandwidth of 0 or more, and a downtime limit of 0 to %v: %w", maxDowntimeLimit, syscall.EINVAL)
 	case d.found == PostcopyPaused:
 		return qmp.Do(ctx, d.source.Monitor, "migrate-set-parameters", parameters{PostcopyBandwidth: &d.Bandwidth})
 	case guest == guestIncoming:
 		return errors.New("this QEMU is waiting for a guest, and has none to send")
 	case !now.over():
 		return fmt.Errorf("another migration is under way: it is %q", now.Status)
-	case guest == guestLeft:
-		d.found = InDoubt
-		return errors.New("this QEMU has sent its guest already")
 	}
-	return d.configure(ctx)
+	known, err := d.source.capabilities(ctx)
+	switch {
+	case err != nil:
+		return err
+	case guest != guestLeft:
+		return d.configure(ctx, known)
+	case now.Status == statusDone || slices.Contains(known, capability{"postcopy-ram", true}):
+		return errors.New("this QEMU may have sent its guest already")
+	}
+	d.found = SourceStopped // a precopy that did not complete is never committed
+	return errors.New(`QEMU will not send a paused guest whose last migration failed at its end: give it "cont", and "stop" if you like`)
 }
 
-func (d *departure) configure(ctx context.Context) error {
-	known, err := d.source.capabilities(ctx)
-	if err != nil {
-		return err
-	}
+func (d *departure) configure(ctx context.Context, known []capability) error {
 	for _, c := range known {
 		if c.On && slices.Contains(mirrored, c.Name) {
 			d.plan.Capabilities = append(d.plan.Capabilities, c.Name)
@@ -195,7 +201,7 @@ func (d *departure) configure(ctx context.Context) error {
 
 // open makes a connection, and has the receiver accept its first message.
 func (d *departure) open(ctx context.Context, hello message) (link, message, error) {
-	ctx, cancel := context.WithTimeoutCause(ctx, d.timeout, fmt.Errorf("%s did not answer within %v", d.address, d.timeout))
+	ctx, cancel := context.WithTimeoutCause(ctx, d.timeout, stall("%s did not answer within %v", d.address, d.timeout))
 	defer cancel()
 	raw, err := d.Dialer.DialConn(ctx, d.network, d.address)
 	if err != nil {

@@ -22,10 +22,7 @@ func (d *departure) follow(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		stopped := guest == guestLeaving || guest == guestLeft
-		if !stopped && !d.committed {
-			d.result.Running = guest == guestRunning // its owner may pause it meanwhile
-		}
+		d.noteGuest(guest)
 		if d.Progress != nil && now.RAM.Total > 0 {
 			d.Progress(now.progress())
 		}
@@ -34,7 +31,7 @@ func (d *departure) follow(ctx context.Context) error {
 		case now.Status == statusActive && d.Postcopy && !d.switching && d.result.Running && now.RAM.Passes > 1:
 			d.switching = true
 			err = d.source.do(ctx, "migrate-start-postcopy")
-		case (now.Status == statusDone || now.Status == statusPostcopy) && stopped:
+		case (now.Status == statusDone || now.Status == statusPostcopy) && taken(guest):
 			if !d.handedOver {
 				d.result.Postcopy = d.result.Postcopy || now.Status == statusPostcopy
 				err = d.handOver(ctx)
@@ -53,8 +50,15 @@ func (d *departure) follow(ctx context.Context) error {
 		if written, _ := d.relay.carried(); written != carried {
 			carried, moved = written, time.Now()
 		} else if time.Since(moved) > d.timeout {
-			return fmt.Errorf("the migration has stalled: no byte moved for %v", d.timeout)
+			return stall("the migration has stalled: no byte moved for %v", d.timeout)
 		}
+	}
+}
+
+// noteGuest follows the guest's owner, who may pause or start it until the commit.
+func (d *departure) noteGuest(guest string) {
+	if !d.committed {
+		d.result.Running = d.history.shouldRun(guest)
 	}
 }
 
@@ -77,22 +81,21 @@ func (d *departure) handOver(ctx context.Context) error {
 		return err
 	}
 	// Looking again also keeps a commit from going to a link that is known to be dead.
-	switch _, guest, err := d.source.look(ctx); {
-	case err != nil:
+	_, guest, err := d.source.look(ctx)
+	if err != nil {
 		return err
-	case guest != guestLeaving && guest != guestLeft:
+	}
+	if d.noteGuest(guest); !taken(guest) {
 		return errors.New("something else restarted the source")
 	}
 	d.committed = true
 	commit := message{Kind: kindCommit, Run: d.result.Running, Postcopy: d.result.Postcopy}
 	if err := d.control.ask(context.WithoutCancel(ctx), commit); err != nil {
-		var abort *abortError
-		if errors.As(err, &abort) && abort.neverRan && !d.plan.Resume {
-			d.committed = false
-		}
+		d.committed = d.plan.Resume || !neverRan(err)
 		return err
 	}
 	d.handedOver = true
+	d.relay.release()
 	if at := d.history.stoppedAt(); d.result.Running && !at.IsZero() {
 		d.result.Downtime = time.Since(at)
 	}
@@ -103,24 +106,30 @@ func (d *departure) handOver(ctx context.Context) error {
 const arrived State = -1
 
 // settle brings the source to rest after a failure, and restarts the guest if the
-// destination cannot have. The relay is closed, so QEMU is not blocked on it.
+// destination cannot have.
 func (d *departure) settle(ctx context.Context) (State, error) {
+	defer d.relay.close()
 	if !d.begun {
 		return d.found, nil
 	}
+	// A postcopy that finds its socket closed pauses, and can then only be resumed.
+	// One that is cancelled first can only be undone, which is right until the commit.
+	if d.relay.held != nil && !d.committed {
+		d.relay.cut()
+	} else {
+		d.relay.close()
+	}
 	var (
-		state State
-		ended bool
+		state     State
+		cancelled bool
 	)
-	err := d.source.await(ctx, "end its migration", func(now migration, guest string) (bool, error) {
-		switch {
+	err := d.source.windUp(ctx, func(now migration, guest string) (bool, error) {
+		switch d.noteGuest(guest); {
 		case now.Status == statusPaused:
 			state = PostcopyPaused
 		case !now.over():
-			// A postcopy that is cancelled cannot be resumed, so it is left to find
-			// its sockets closed.
-			if !d.switching && !ended {
-				ended = true
+			if !d.committed && !cancelled {
+				cancelled = true
 				return false, d.source.do(ctx, "migrate_cancel")
 			}
 		case d.handedOver && now.Status == statusDone:

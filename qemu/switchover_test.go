@@ -1,12 +1,14 @@
 package qemu
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"math/rand/v2"
 	"net"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -22,6 +24,9 @@ import (
 type middle struct {
 	filter func(m message) bool
 	frozen atomic.Bool // lanes carry nothing more
+
+	deafAt   []byte // if set, a lane drops all from the read that completes these bytes on
+	deafened func() // and then calls this, if it is set
 }
 
 func (m *middle) start(t *testing.T, receiver string) (address string) {
@@ -67,8 +72,22 @@ func (m *middle) carryControl(to io.Writer, from io.Reader) {
 }
 
 func (m *middle) carryLane(to io.Writer, from io.Reader) {
-	for !m.frozen.Load() {
-		if _, err := io.CopyN(oneShot{to}, from, 1<<16); err != nil {
+	var tail []byte
+	for buf := make([]byte, 1<<16); !m.frozen.Load(); {
+		n, err := from.Read(buf)
+		if err != nil {
+			return
+		}
+		if m.deafAt != nil {
+			if tail = append(tail[max(len(tail)-len(m.deafAt), 0):], buf[:n]...); bytes.Contains(tail, m.deafAt) {
+				if m.deafened != nil {
+					m.deafened()
+				}
+				_, _ = io.Copy(io.Discard, from)
+				return
+			}
+		}
+		if _, err := to.Write(buf[:n]); err != nil {
 			return
 		}
 	}
@@ -76,9 +95,6 @@ func (m *middle) carryLane(to io.Writer, from io.Reader) {
 		time.Sleep(10 * time.Millisecond)
 	}
 }
-
-// oneShot hides ReadFrom.
-type oneShot struct{ io.Writer }
 
 // The link breaks in place of each message in turn.
 func TestLinkBreaksAtEveryStep(t *testing.T) {
@@ -218,4 +234,100 @@ func TestPostcopyBreaksAtTheCommit(t *testing.T) {
 	_, err = call.wait()
 	must(t, err)
 	qemutest.CheckMoved(source, destination)
+}
+
+// The destination never gets the device state, though the source has entered postcopy.
+func TestLinkBreaksAsPostcopyBegins(t *testing.T) {
+	slow(t)
+	source, destination := small.Source(t), small.Destination(t)
+	destination.NeedPostcopy()
+	call := receive(t, &Receiver{QMP: destination.QMP}, "rdma", "127.0.0.1:0")
+	const packaged = "\x08\x00\x07\x00\x04" // the header of QEMU's command that holds it
+	link := middle{deafAt: []byte(packaged), filter: func(m message) bool { return m.Kind != kindPrepare }}
+	s := neverConverges(source)
+	s.Postcopy = true
+	_, err := s.Send(t.Context(), "rdma", link.start(t, call.address))
+	wantState(t, err, SourceRunning, "")
+	source.CheckRuns()
+	destination.CheckNeverRan()
+
+	another := small.Destination(t)
+	migrate(t, s, another, "rdma")
+	qemutest.CheckMoved(source, another)
+}
+
+// The destination has the device state, but is never told to run.
+func TestPostcopyIsGivenUpBeforeTheCommit(t *testing.T) {
+	slow(t)
+	source, destination := small.Source(t), small.Destination(t)
+	destination.NeedPostcopy()
+	call := receive(t, &Receiver{QMP: destination.QMP}, "rdma", "127.0.0.1:0")
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	link := middle{filter: func(m message) bool {
+		if m.Kind == kindPrepare {
+			qemutest.Eventually(t, "the device state", func() bool { return destination.Status() != guestIncoming })
+			cancel()
+		}
+		return true
+	}}
+	s := neverConverges(source)
+	s.Postcopy = true
+	_, err := s.Send(ctx, "rdma", link.start(t, call.address))
+	wantState(t, err, SourceRunning, "")
+	source.CheckRuns()
+	if _, err := call.wait(); err == nil || !strings.Contains(err.Error(), "needs a new destination") {
+		t.Errorf("the receiver says %v", err)
+	}
+	destination.CheckNeverRan()
+}
+
+// The owner pauses or starts the guest, and the migration ends before the sender looks again.
+func TestOwnersLastWordCounts(t *testing.T) {
+	slow(t)
+	for _, c := range []struct {
+		first, last string
+		running     bool
+	}{{"cont", "stop", false}, {"stop", "cont", true}} {
+		t.Run(c.last, func(t *testing.T) {
+			source, destination := small.Source(t), small.Destination(t)
+			source.Do(c.first, "{}")
+			s := Sender{QMP: source.QMP, Bandwidth: 1 << 20, DowntimeLimit: time.Millisecond}
+			interfere := sync.OnceFunc(func() {
+				source.Do(c.last, "{}")
+				source.Do("migrate-set-parameters", `{"max-bandwidth": 1000000000, "downtime-limit": 100000}`)
+				qemutest.Eventually(t, "the end", func() bool { return source.Migration() == statusDone })
+			})
+			s.Progress = func(Progress) { interfere() }
+			sent, _ := migrate(t, s, destination, "rdma")
+			if status := destination.Status(); sent.Running != c.running || (status == guestRunning) != c.running {
+				t.Errorf("the destination is %q after %+v", status, sent)
+			}
+		})
+	}
+}
+
+// QEMU does not migrate again a paused guest whose migration failed at the very end.
+func TestPausedGuestAfterALateFailure(t *testing.T) {
+	slow(t)
+	source, destination := small.Source(t), small.Destination(t)
+	source.Do("stop", "{}")
+	call := receive(t, &Receiver{QMP: destination.QMP}, "rdma", "127.0.0.1:0")
+	link := middle{deafAt: []byte("globalstate")} // among the last of the device state
+	s := Sender{QMP: source.QMP}
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	link.deafened = cancel
+	_, err := s.Send(ctx, "rdma", link.start(t, call.address))
+	wantState(t, err, SourceStopped, "")
+
+	another := small.Destination(t)
+	_, err = s.Send(t.Context(), "rdma", receive(t, &Receiver{QMP: another.QMP}, "rdma", "127.0.0.1:0").address)
+	wantState(t, err, SourceStopped, `"cont"`)
+	source.Do("cont", "{}")
+	source.Do("stop", "{}")
+	another = small.Destination(t)
+	migrate(t, s, another, "rdma")
+	another.Do("cont", "{}")
+	qemutest.CheckMoved(source, another)
 }

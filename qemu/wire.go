@@ -7,12 +7,16 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"syscall"
 	"time"
+
+	"github.com/weft/weft/internal/check"
 )
 
 const (
-	version    = 1
-	maxMessage = 4 << 10
+	version     = 1
+	maxMessage  = 4 << 10
+	maxChannels = 16
 )
 
 // A kind is a step of the protocol. The sender asks, and the receiver answers each
@@ -67,14 +71,14 @@ func (p plan) check() error {
 	switch {
 	case p.Version != version:
 		return fmt.Errorf("the sender speaks version %d of the protocol and the receiver %d: use the same weft at both ends", p.Version, version)
-	case p.Channels < 1 || p.Channels > MaxChannels:
-		return fmt.Errorf("%d channels: want 1 to %d", p.Channels, MaxChannels)
+	case p.Channels < 1 || p.Channels > maxChannels:
+		return fmt.Errorf("there are %d channels, but must be from 1 to %d: %w", p.Channels, maxChannels, syscall.EINVAL)
 	case p.multifd() && (p.Postcopy || p.Resume):
-		return errors.New("postcopy takes one channel, since QEMU does not combine it safely with multifd")
+		return fmt.Errorf("postcopy takes one channel, since QEMU does not combine it safely with multifd: %w", syscall.EINVAL)
 	}
 	for _, name := range p.Capabilities {
 		if !slices.Contains(mirrored, name) {
-			return fmt.Errorf("the capability %.40q is not the sender's to choose", name)
+			return check.Violation("the capability %.40q is not the sender's to choose", name)
 		}
 	}
 	return nil
@@ -89,7 +93,7 @@ func writeMessage(w io.Writer, m message) error {
 	return err
 }
 
-var errStranger = errors.New("the peer is not weft migrate, or only one end uses TLS")
+var errStranger = check.Violation("the peer is not weft migrate, or only one end uses TLS")
 
 // readMessage reads no further than the message.
 func readMessage(r io.Reader) (m message, err error) {
@@ -119,6 +123,12 @@ type abortError struct {
 
 func (e *abortError) Error() string { return fmt.Sprintf("the other end gave up: %q", e.reason) }
 
+// neverRan reports whether err is the peer's word that the guest stays at the source.
+func neverRan(err error) bool {
+	var abort *abortError
+	return errors.As(err, &abort) && abort.neverRan
+}
+
 // expect returns nil if m is of the kind wanted.
 func (m message) expect(want kind) error {
 	switch m.Kind {
@@ -127,5 +137,5 @@ func (m message) expect(want kind) error {
 	case kindAbort:
 		return &abortError{m.Reason, m.NeverRan}
 	}
-	return fmt.Errorf("the other end sent %.40q in place of %q", m.Kind, want)
+	return check.Violation("the other end sent %.40q in place of %q", m.Kind, want)
 }

@@ -23,7 +23,7 @@ func FuzzMessage(f *testing.F) {
 			return
 		}
 		planErr := m.Plan.check()
-		if lanes := m.Plan.lanes(); planErr == nil && (lanes < 1 || lanes > MaxChannels+1) {
+		if lanes := m.Plan.lanes(); planErr == nil && (lanes < 1 || lanes > maxChannels+1) {
 			t.Errorf("%+v has %d lanes", m.Plan, lanes)
 		}
 		for _, err := range []error{planErr, m.expect(kindOK)} {

@@ -38,7 +38,7 @@ func (f *migrateFlags) register(cmd *cobra.Command) {
 	f.provider.register(cmd)
 	f.tls.register(cmd)
 	cmd.Flags().StringVar(&f.qmp, "qmp", "", "drive QEMU through the QMP monitor at `SOCKET`")
-	cmd.Flags().DurationVar(&f.timeout, "timeout", qemu.DefaultTimeout, "give up when the link or a QEMU stalls for this `TIME`")
+	cmd.Flags().DurationVar(&f.timeout, "timeout", 10*time.Second, "give up when the link or a QEMU stalls for this `TIME`")
 	cmd.Flags().BoolVar(&f.json, "json", false, "print the summary as JSON")
 	_ = cmd.MarkFlagRequired("qmp")
 }
@@ -143,7 +143,7 @@ type migrateSummary struct {
 
 func (f *migrateFlags) summarize(w io.Writer, r qemu.Result) error {
 	if f.json {
-		return writeJSON(w, migrateSummary{r.Time.Seconds(), r.Downtime.Seconds(), r.Bytes, r.Provider, r.Channels, r.Postcopy, r.Running})
+		return writeJSON(w, migrateSummary{r.Duration.Seconds(), r.Downtime.Seconds(), r.Bytes, r.Provider, r.Channels, r.Postcopy, r.Running})
 	}
 	how, downtime := "precopy", "downtime "+r.Downtime.Round(100*time.Microsecond).String()
 	if r.Postcopy {
@@ -155,6 +155,6 @@ func (f *migrateFlags) summarize(w io.Writer, r qemu.Result) error {
 		downtime = "downtime unknown"
 	}
 	_, err := fmt.Fprintf(w, "migrated %s in %v by %s over %s; %s\n",
-		units.BytesSize(float64(r.Bytes)), r.Time.Round(time.Millisecond), how, r.Provider, downtime)
+		units.BytesSize(float64(r.Bytes)), r.Duration.Round(time.Millisecond), how, r.Provider, downtime)
 	return err
 }

@@ -20,6 +20,10 @@ import (
 const (
 	program  = "qemu-system-x86_64"
 	patience = time.Minute
+
+	// Under TCG, QEMU 7.2 can miss writes during a migration if the size of memory is a
+	// multiple of 256 KiB, with no relay in between too. So the guest has a little more.
+	oddKiB = 8
 )
 
 // A Guest describes both ends of a migration.
@@ -72,7 +76,7 @@ func (g Guest) start(t testing.TB, args ...string) *VM {
 	check(t, os.WriteFile(filepath.Join(dir, "rom"), firmware(uint32(g.MiB+1)<<20, g.Once), 0o600))
 	cmd := exec.Command(program, append([]string{
 		"-nodefaults", "-no-user-config", "-nic", "none", "-display", "none", "-accel", "tcg", "-machine", "pc",
-		"-m", strconv.Itoa(g.MiB + 1), "-bios", filepath.Join(dir, "rom"), "-debugcon", "file:" + filepath.Join(dir, "port"),
+		"-m", strconv.Itoa((g.MiB+1)<<10+oddKiB) + "k", "-bios", filepath.Join(dir, "rom"), "-debugcon", "file:" + filepath.Join(dir, "port"),
 		"-qmp", "unix:" + vm.QMP + ",server=on,wait=off", "-qmp", "unix:" + vm.QMP + "2,server=on,wait=off",
 	}, args...)...)
 	var stderr bytes.Buffer

@@ -28,6 +28,7 @@ type message struct {
 	} `json:"error"`
 
 	Event     string                                `json:"event"`
+	Data      json.RawMessage                       `json:"data"`
 	Timestamp struct{ Seconds, Microseconds int64 } `json:"timestamp"`
 }
 
@@ -35,10 +36,11 @@ type message struct {
 type Event struct {
 	Name string
 	Time time.Time
+	Data json.RawMessage
 }
 
 func (m message) event() Event {
-	return Event{m.Event, time.Unix(m.Timestamp.Seconds, m.Timestamp.Microseconds*1000)}
+	return Event{m.Event, time.Unix(m.Timestamp.Seconds, m.Timestamp.Microseconds*1000), m.Data}
 }
 
 var (

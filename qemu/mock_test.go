@@ -1,0 +1,388 @@
+package qemu
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"io"
+	"net"
+	"strings"
+	"sync"
+)
+
+// A mock is a QEMU as far as weft can tell. Its stream is, on each connection, the
+// connection's number and then the guest's memory, and the destination acknowledges
+// it on the first. In postcopy the guest can run after the first half.
+type mock struct {
+	monitor net.Listener
+	memory  []byte
+	world   *world
+	workers sync.WaitGroup
+
+	// The world's lock guards the rest.
+	guest, status string
+	ran, dead     bool
+	on            map[string]bool
+	channels      int
+	client        net.Conn
+	incoming      net.Listener
+	streams       []net.Conn
+	switched      chan struct{} // closed when the source is to leave precopy
+	wasRunning    bool
+	autostart     bool
+}
+
+// A world is a source and a destination, and the faults that befall them.
+type world struct {
+	sync.Mutex
+	source, destination *mock
+	faults              []string // what must never happen
+	onDemand            bool     // in postcopy, the second half waits until the guest asks for it
+	steps               int
+	strikeAt            int
+	strike              func() // is called with the lock held
+}
+
+func (w *world) step() {
+	if w.steps++; w.steps == w.strikeAt {
+		w.strike()
+	}
+}
+
+func (w *world) start(path, guest string, memory []byte) (*mock, error) {
+	ln, err := net.Listen("unix", path)
+	if err != nil {
+		return nil, err
+	}
+	m := &mock{monitor: ln, memory: memory, world: w, guest: guest, on: map[string]bool{}, autostart: true}
+	m.workers.Go(func() {
+		for conn, err := ln.Accept(); err == nil; conn, err = ln.Accept() {
+			m.serve(conn)
+		}
+	})
+	return m, nil
+}
+
+func (m *mock) locked(fn func()) {
+	m.world.Lock()
+	defer m.world.Unlock()
+	fn()
+}
+
+func (m *mock) kill() {
+	m.dead = true
+	m.monitor.Close()
+	if m.client != nil {
+		m.client.Close()
+	}
+	m.hangUp()
+}
+
+func (m *mock) hangUp() {
+	if m.incoming != nil {
+		m.incoming.Close()
+	}
+	for _, conn := range m.streams {
+		conn.Close()
+	}
+	m.incoming, m.streams = nil, nil
+	m.leavePrecopy()
+}
+
+func (m *mock) leavePrecopy() {
+	if m.switched != nil {
+		close(m.switched)
+		m.switched = nil
+	}
+}
+
+type mockArguments struct {
+	endpoint
+	parameters
+	Capabilities []capability
+}
+
+func (m *mock) say(message map[string]any) {
+	if m.client != nil {
+		_ = json.NewEncoder(m.client).Encode(message) // the client may have left
+	}
+}
+
+func (m *mock) announce(event string) {
+	m.say(map[string]any{"event": event, "data": migration{Status: m.status}})
+}
+
+func (m *mock) setStatus(status string) {
+	m.status = status
+	m.announce("MIGRATION")
+}
+
+func (m *mock) serve(conn net.Conn) {
+	defer conn.Close()
+	m.locked(func() {
+		if m.client = conn; m.dead {
+			conn.Close()
+		}
+		m.say(map[string]any{"QMP": struct{}{}})
+	})
+	for requests := json.NewDecoder(conn); ; {
+		var r struct {
+			Execute, ID string
+			Arguments   mockArguments
+		}
+		if requests.Decode(&r) != nil {
+			return
+		}
+		m.locked(func() {
+			if m.world.step(); m.dead {
+				return
+			}
+			result, err := m.execute(r.Execute, r.Arguments)
+			if m.world.step(); err != nil {
+				m.say(map[string]any{"id": r.ID, "error": map[string]string{"desc": err.Error()}})
+			} else {
+				m.say(map[string]any{"id": r.ID, "return": result})
+			}
+		})
+	}
+}
+
+func (m *mock) execute(command string, args mockArguments) (result any, err error) {
+	switch command {
+	case "query-status":
+		return map[string]string{"status": m.guest}, nil
+	case "query-migrate":
+		now := migration{Status: m.status}
+		now.RAM.Passes = 2
+		return now, nil
+	case "query-migrate-capabilities":
+		var known []capability
+		for _, name := range []string{"events", "return-path", "multifd", "postcopy-ram", "late-block-activate"} {
+			known = append(known, capability{name, m.on[name]})
+		}
+		return known, nil
+	case "migrate-set-capabilities":
+		for _, c := range args.Capabilities {
+			m.on[c.Name] = c.On
+		}
+	case "migrate-set-parameters":
+		m.channels = args.Channels
+	case "stop":
+		m.autostart = false
+	case "cont":
+		err = m.cont()
+	case "migrate":
+		err = m.migrate(strings.TrimPrefix(args.URI, "unix:"), args.Resume)
+	case "migrate-start-postcopy":
+		m.leavePrecopy()
+	case "migrate_cancel":
+		m.cancel()
+	case "migrate-incoming", "migrate-recover":
+		err = m.listen(strings.TrimPrefix(args.URI, "unix:"), command == "migrate-recover")
+	}
+	return struct{}{}, err
+}
+
+func (m *mock) cont() error {
+	w := m.world
+	switch m.guest {
+	case guestLeaving:
+		return errors.New("the migration is not finalized yet")
+	case guestIncoming:
+		m.autostart = true
+		return nil
+	}
+	m.guest, m.ran = guestRunning, true
+	m.demand()
+	if w.destination.ran && w.source.guest == guestRunning {
+		w.faults = append(w.faults, "the guest ran in both places")
+	}
+	return nil
+}
+
+func (m *mock) demand() {
+	if m.world.onDemand && m.ran && m == m.world.destination && m.status == statusPostcopy && len(m.streams) > 0 {
+		_, _ = m.streams[0].Write([]byte{0}) // the next read fails too
+	}
+}
+
+func (m *mock) connections() int {
+	if m.on["multifd"] {
+		return m.channels + 1
+	}
+	return 1
+}
+
+func (m *mock) migrate(path string, resume bool) error {
+	if resume != (m.status == statusPaused) || m.guest == guestLeft {
+		return errors.New("not in this state")
+	}
+	for range m.connections() {
+		conn, err := net.Dial("unix", path)
+		if err != nil {
+			return err
+		}
+		m.streams = append(m.streams, conn)
+	}
+	streams, switched := m.streams, make(chan struct{})
+	if m.switched = switched; resume || !m.on["postcopy-ram"] || m.guest != guestRunning {
+		m.leavePrecopy()
+	}
+	if resume {
+		m.setStatus(statusPostcopy)
+	} else {
+		m.setStatus(statusActive)
+	}
+	m.workers.Go(func() {
+		err := m.send(streams, switched)
+		m.locked(func() { m.sent(streams, err) })
+	})
+	return nil
+}
+
+func (m *mock) send(streams []net.Conn, switched <-chan struct{}) error {
+	<-switched
+	m.locked(func() {
+		if m.world.step(); m.status != statusActive {
+			return
+		}
+		if m.wasRunning = m.guest == guestRunning; m.wasRunning {
+			m.announce("STOP")
+		}
+		m.guest = guestLeaving
+		if m.announce("MIGRATION_PASS"); m.on["postcopy-ram"] && m.wasRunning {
+			m.setStatus(statusPostcopy)
+		}
+	})
+	var waits bool
+	m.locked(func() { waits = m.world.onDemand && m.status == statusPostcopy })
+	for i, conn := range streams {
+		stream := append([]byte{byte(i)}, m.memory...)
+		_, err := conn.Write(stream[:len(stream)/2])
+		if err == nil && waits {
+			_, err = conn.Read(make([]byte, 1))
+		}
+		if err == nil {
+			_, err = conn.Write(stream[len(stream)/2:])
+		}
+		if err != nil {
+			return err
+		}
+	}
+	_, err := streams[0].Read(make([]byte, 1))
+	return err
+}
+
+func (m *mock) sent(streams []net.Conn, err error) {
+	if m.world.step(); len(m.streams) == 0 || m.streams[0] != streams[0] {
+		return // it was cancelled
+	}
+	switch m.hangUp(); {
+	case err == nil:
+		m.guest = guestLeft
+		m.setStatus(statusDone)
+	case m.status == statusPostcopy:
+		m.setStatus(statusPaused)
+	default:
+		m.giveUp(statusFailed)
+	}
+}
+
+func (m *mock) cancel() {
+	switch m.status {
+	case statusPaused:
+		m.setStatus(statusCanceling) // for ever, as in QEMU
+	case statusActive, statusPostcopy:
+		m.hangUp()
+		m.giveUp(statusCanceled)
+	}
+}
+
+func (m *mock) giveUp(status string) {
+	if m.guest == guestLeaving {
+		if m.guest = guestLeft; m.wasRunning && m.status != statusPostcopy {
+			_ = m.cont() // it is not refused in this state
+		}
+	}
+	m.setStatus(status)
+}
+
+func (m *mock) listen(path string, resume bool) (err error) {
+	if resume != (m.status == statusPaused) || m.incoming != nil && !resume {
+		return errors.New("not in this state")
+	}
+	m.hangUp()
+	if m.incoming, err = net.Listen("unix", path); err != nil {
+		return err
+	}
+	ln, n := m.incoming, m.connections()
+	m.workers.Go(func() {
+		err := m.load(ln, n)
+		m.locked(func() {
+			if m.incoming == ln {
+				m.loaded(err)
+			}
+		})
+	})
+	return nil
+}
+
+func (m *mock) load(ln net.Listener, n int) error {
+	var streams []net.Conn
+	for range n {
+		conn, err := ln.Accept()
+		if err != nil {
+			return err
+		}
+		defer conn.Close()
+		streams = append(streams, conn)
+	}
+	m.locked(func() {
+		if m.streams = streams; m.status == statusPaused {
+			m.setStatus(statusPostcopy)
+			m.demand()
+		} else {
+			m.setStatus(statusActive)
+		}
+	})
+	for i, conn := range streams {
+		want := append([]byte{byte(i)}, m.memory...)
+		for _, half := range [][]byte{want[:len(want)/2], want[len(want)/2:]} {
+			got := make([]byte, len(half))
+			if _, err := io.ReadFull(conn, got); err != nil {
+				return err
+			}
+			m.locked(func() {
+				if m.world.step(); !bytes.Equal(got, half) {
+					m.world.faults = append(m.world.faults, "the destination got wrong bytes")
+				}
+				if m.guest == guestIncoming && m.on["postcopy-ram"] && m.world.source.wasRunning {
+					m.arrive(statusPostcopy)
+				}
+			})
+		}
+	}
+	// Like QEMU, it has completed whether or not the source hears so.
+	m.locked(func() { m.arrive(statusDone) })
+	_, _ = streams[0].Write([]byte{0})
+	return nil
+}
+
+func (m *mock) arrive(status string) {
+	if m.guest == guestIncoming {
+		if m.guest = "paused"; m.autostart {
+			_ = m.cont() // it is not refused in this state
+		}
+	}
+	m.setStatus(status)
+}
+
+func (m *mock) loaded(err error) {
+	switch m.hangUp(); {
+	case err == nil:
+	case m.status == statusPostcopy || m.status == statusPaused:
+		m.setStatus(statusPaused)
+	default:
+		m.kill()
+	}
+}
