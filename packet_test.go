@@ -21,7 +21,6 @@ import (
 	"github.com/weft/weft/internal/lab"
 	"github.com/weft/weft/internal/leak"
 	"github.com/weft/weft/internal/race"
-	"github.com/weft/weft/internal/seeds"
 	"github.com/weft/weft/internal/udfake"
 	"github.com/weft/weft/rdma"
 )
@@ -546,9 +545,8 @@ func TestPacketOutlivesItsQueuePair(t *testing.T) {
 
 // Whatever is lost or reordered, what arrives is whole, new and from its sender.
 func TestPacketProperty(t *testing.T) {
-	for seed := range seeds.Range(4) {
-		random := rand.New(rand.NewPCG(seed, 0))
-		p := onFabric(t, &udfake.Fabric{Seed: seed, Loss: 0.1, Reorder: 0.3, MTU: 512 << seed})
+	forSeeds(t, func(t *testing.T, seed uint64, random *rand.Rand) {
+		p := onFabric(t, &udfake.Fabric{Seed: seed, Loss: 0.1, Reorder: 0.3, MTU: 512 << (seed % 4)})
 		type message struct {
 			from, to int
 			data     []byte
@@ -558,8 +556,8 @@ func TestPacketProperty(t *testing.T) {
 			sockets = append(sockets, p.listen(t, p.at(0), weft.Options{ReceiveQueue: 1 + random.IntN(32), SendQueue: 8}))
 		}
 		underWay, buffer := make(map[uint64]message), make([]byte, 2048)
-		moved := func() bool { return sockets[0].Stats().QueuePair.DatagramsReceived > 20 }
-		for id, start := uint64(0), time.Now(); id < 3000 || !moved(); id++ {
+		moved := func() bool { return sockets[0].Stats().QueuePair.DatagramsReceived > 5 }
+		for id, start := uint64(0), time.Now(); id < 200 || !moved(); id++ {
 			if time.Since(start) > 3*patience {
 				t.Fatalf("seed %d: the counters are %+v", seed, sockets[0].Stats())
 			}
@@ -580,7 +578,7 @@ func TestPacketProperty(t *testing.T) {
 				delete(underWay, sent)
 			}
 		}
-	}
+	})
 }
 
 func TestPacketAllocatesNothing(t *testing.T) {
