@@ -345,6 +345,22 @@ func TestListenerOutlivesStrangers(t *testing.T) {
 	}
 }
 
+func TestAdmit(t *testing.T) {
+	errUnwanted, refusals := errors.New("unwanted"), make(chan error, 1)
+	config := weft.ListenConfig{
+		Admit:   func(net.Addr) error { return errUnwanted },
+		Refused: func(_ net.Addr, err error) { refusals <- err },
+	}
+	onEveryPath(t, func(t *testing.T, p path) {
+		_, err := p.dialer(weft.Options{}).DialConn(t.Context(), p.dial, p.listener(t, config).Addr().String())
+		wantError(t, err, syscall.ECONNREFUSED)
+		wantError(t, <-refusals, errUnwanted)
+	})
+	config.AcceptTCP = true
+	_, err := config.Listen(t.Context(), "rdma", "127.0.0.1:0")
+	wantError(t, err, errors.ErrUnsupported)
+}
+
 func TestTrace(t *testing.T) {
 	var (
 		mu     sync.Mutex

@@ -21,7 +21,19 @@
 // "/run/app.sock" for processes that share a volume but no network, or
 // "gid:[GID]:port" for native InfiniBand.
 //
-// [ListenPacket] and [DialPacket] give datagrams.
+// # Beyond net.Conn
+//
+// io.Copy to and from a [Conn] uses the transport's own memory, and
+// [Conn.WriteBuffers] gathers. [Conn.Map] and [Conn.WriteAt] place bytes straight
+// in the peer's buffers. The Try methods and a [Poller] serve event loops, a [Trace]
+// and [Conn.Stats] observe, and [ListenPacket] and [DialPacket] give datagrams.
+//
+// # Cost
+//
+// A call that has to wait polls for some microseconds before it sleeps, so a busy
+// connection uses more CPU than TCP's would; an idle one uses none. Dialling takes
+// a few times as long as with TCP, so keep connections. Every connection must be
+// closed, and Close is what makes sure that the last bytes arrive.
 //
 // # Errors
 //
@@ -29,5 +41,6 @@
 // syscall.EPIPE, os.ErrDeadlineExceeded and net.ErrClosed, to be tested with
 // errors.Is. Read returns io.EOF only if the peer closed its side. A peer that
 // dies, or exits without Close, is a reset, which is reported after the bytes
-// that it had written.
+// that it had written. An option that is out of range matches [rdma.ErrInvalid],
+// and a peer that breaks the protocol [rdma.ErrProtocol].
 package weft

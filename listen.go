@@ -31,6 +31,14 @@ type ListenConfig struct {
 	// server to speak first, it is accepted only after half a second of silence.
 	AcceptTCP bool
 
+	// Admit, if not nil, may turn a peer down before anything is allocated for it.
+	// Plain TCP clients do not pass it, so it does not go with AcceptTCP.
+	Admit func(peer net.Addr) error
+
+	// Refused, if not nil, is told of each request that was turned down, and why:
+	// by Admit, for what the peer sent, or for want of means such as locked memory.
+	Refused func(peer net.Addr, err error)
+
 	// KeepAlive, Providers and Options are as in [Dialer].
 	KeepAlive time.Duration
 	Providers []rdma.Provider
@@ -67,13 +75,17 @@ func (lc *ListenConfig) listen(ctx context.Context, network, address string, tra
 	if err := opt.Validate(); err != nil {
 		return nil, accept.ListenError(network, address, err)
 	}
+	if lc.AcceptTCP && lc.Admit != nil {
+		return nil, accept.ListenError(network, address, check.Unsupported("Admit does not go with AcceptTCP"))
+	}
 	config := accept.Config[net.Conn]{
 		ListenConfig: auto.ListenConfig{
 			Providers: lc.Providers,
 			Options:   rdma.ListenOptions{IPv6Only: lc.IPv6Only, NoReuseAddr: lc.NoReuseAddr},
 		},
 		Backlog: lc.Backlog,
-		Refused: trace.Refused,
+		Admit:   lc.Admit,
+		Refused: lc.Refused,
 		Handshake: func(ctx context.Context, request rdma.Request) (net.Conn, error) {
 			stream, err := rsocket.Accept(ctx, request, &opt)
 			if err != nil {

@@ -50,6 +50,8 @@ func (lc *ListenConfig) ListenPacket(ctx context.Context, network, address strin
 	o := packetOpener{network: network, providers: lc.Providers, options: lc.Options, trace: traceFrom(ctx)}
 	o.refuse("Backlog", lc.Backlog != 0)
 	o.refuse("AcceptTCP", lc.AcceptTCP)
+	o.refuse("Admit", lc.Admit != nil)
+	o.refuse("Refused", lc.Refused != nil)
 	o.refuse("KeepAlive", lc.KeepAlive > 0)
 	c, err := o.open(func() (net.Conn, error) {
 		host, _, _ := net.SplitHostPort(address) // package net reports the error

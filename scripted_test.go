@@ -250,10 +250,7 @@ func TestWrongPrivateDataIsRejected(t *testing.T) {
 	}
 	onScriptPaths(t, func(t *testing.T, p path) {
 		refusals := make(chan error, 1)
-		ctx := weft.WithTrace(t.Context(), &weft.Trace{Refused: func(_ net.Addr, err error) { refusals <- err }})
-		ln, err := (&weft.ListenConfig{Providers: p.providers()}).Listen(ctx, p.listen, net.JoinHostPort(p.host, "0"))
-		must(t, err)
-		defer ln.Close()
+		ln := p.listener(t, weft.ListenConfig{Refused: func(_ net.Addr, err error) { refusals <- err }})
 		for name, spoil := range map[string]func([]byte) []byte{
 			"none":       func([]byte) []byte { return nil },
 			"short":      func(data []byte) []byte { return data[:30] },

@@ -2,7 +2,6 @@ package weft
 
 import (
 	"context"
-	"net"
 
 	"github.com/weft/weft/rdma/auto"
 )
@@ -24,10 +23,6 @@ type Trace struct {
 	// Accepted is called when a listener has finished a handshake, which is
 	// before Accept returns the connection.
 	Accepted func(c *Conn)
-
-	// Refused is called when a listener has turned down a request, for what the
-	// peer sent or for want of means such as locked memory.
-	Refused func(peer net.Addr, err error)
 
 	// Shutdown is called after CloseRead, with Readable, or CloseWrite, with Writable.
 	Shutdown func(c *Conn, side Events)

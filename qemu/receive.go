@@ -47,15 +47,17 @@ type Receiver struct {
 var errNative = errors.New(`the peer speaks QEMU's native "rdma:" protocol, which weft does not: run "weft migrate send" beside the source instead`)
 
 // Listen returns a listener for Receive that logs why it turns a peer down. It
-// replaces any [weft.Trace] in ctx.
+// replaces ListenConfig.Refused.
 func (r *Receiver) Listen(ctx context.Context, network, address string) (*weft.Listener, error) {
-	return r.ListenConfig.Listen(weft.WithTrace(ctx, &weft.Trace{Refused: func(peer net.Addr, err error) {
+	config := r.ListenConfig
+	config.Refused = func(peer net.Addr, err error) {
 		var stranger *rsocket.HelloError
 		if errors.As(err, &stranger) && isNative(stranger.PrivateData) {
 			err = errNative
 		}
 		serve.Logger(r.Log).Warn("client refused", "client", peer.String(), "error", err)
-	}}), network, address)
+	}
+	return config.Listen(ctx, network, address)
 }
 
 // isNative recognises QEMU's version, 1, and flags, as two big-endian words.

@@ -42,4 +42,10 @@
 // point will never complete, and its buffers are free. A peer that was killed
 // can look like one that disconnected, so a protocol that must tell the two
 // apart needs a goodbye message of its own.
+//
+// # Writing a provider
+//
+// Package rdmatest checks a provider against this contract. The interfaces here
+// will gain no methods: new abilities come as fields of [Caps] and as optional
+// interfaces, such as [DatagramProvider].
 package rdma

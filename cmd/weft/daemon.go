@@ -116,7 +116,7 @@ func counterMetric(name, help string, value *atomic.Uint64) metric {
 
 // listenWeft listens for loop, and says so.
 func listenWeft(ctx context.Context, loop *serve.Loop[net.Conn], network, address string) error {
-	ln, err := (&weft.ListenConfig{}).Listen(weft.WithTrace(ctx, &weft.Trace{Refused: loop.Refuse}), network, address)
+	ln, err := (&weft.ListenConfig{Refused: loop.Refuse}).Listen(ctx, network, address)
 	if err == nil {
 		logListening(loop.Log, ln)
 		loop.Listener, loop.Accept = ln, ln.Accept

@@ -73,8 +73,8 @@ func (j *echoJob) run(ctx context.Context) error {
 	if err := setLimit(j.Limit); err != nil {
 		return err
 	}
-	ctx = weft.WithTrace(ctx, &weft.Trace{Refused: func(_ net.Addr, err error) { fmt.Println(err) }})
-	ln, err := (&weft.ListenConfig{Providers: betweenHosts}).Listen(ctx, "rdma", j.Address)
+	config := weft.ListenConfig{Providers: betweenHosts, Refused: func(_ net.Addr, err error) { fmt.Println(err) }}
+	ln, err := config.Listen(ctx, "rdma", j.Address)
 	if err != nil {
 		return err
 	}

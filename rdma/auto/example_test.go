@@ -3,60 +3,51 @@ package auto_test
 import (
 	"context"
 	"fmt"
+	"log"
 
 	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/rdma/auto"
 )
 
-func check(err error) {
-	if err != nil {
-		panic(err)
-	}
-}
-
-// A protocol written straight on the seam: the server says in its private data
-// where a buffer is, and the client fetches it with a Read.
+// The listener offers only iWARP, so the dialler passes over the faster providers.
 func Example() {
 	ctx := context.Background()
-	ln, err := (&auto.ListenConfig{}).Listen(ctx, "rdma", "127.0.0.1:0")
-	check(err)
+	ln, err := (&auto.ListenConfig{}).Listen(ctx, "iwarp", "127.0.0.1:0")
+	if err != nil {
+		log.Panic(err)
+	}
 	defer ln.Close()
-
 	finished := make(chan struct{})
 	defer close(finished)
 	go func() {
 		request, err := ln.Next(ctx)
-		check(err)
+		if err != nil {
+			log.Panic(err)
+		}
 		ep, err := request.Open(rdma.Config{})
-		check(err)
+		if err != nil {
+			log.Panic(err)
+		}
 		defer ep.Close()
-		motto, err := ep.Register([]byte("warp and weft"), rdma.AccessRemoteRead)
-		check(err)
-		where := fmt.Appendln(nil, motto.Remote.Addr, motto.Remote.Key, len(motto.Data))
-		check(request.Accept(ctx, rdma.Params{PrivateData: where, ReadsIn: 1}))
-		<-finished // the Read is served while this goroutine is elsewhere
+		_ = request.Accept(ctx, rdma.Params{}) // the dialler hears of a failure too
+		<-finished
 	}()
 
-	var (
-		at   rdma.Remote
-		size uint16
-	)
-	ep, _, err := (&auto.Dialer{}).Dial(ctx, "rdma", ln.Addr().String(), func(ctx context.Context, ep rdma.Outgoing) error {
-		reply, err := ep.Connect(ctx, rdma.Params{ReadsOut: 1})
-		if err == nil {
-			_, err = fmt.Sscanln(string(reply.PrivateData), &at.Addr, &at.Key, &size)
-		}
+	// The callback runs once for each provider that gets as far as an endpoint.
+	ep, choice, err := (&auto.Dialer{}).Dial(ctx, "rdma", ln.Addr().String(), func(ctx context.Context, ep rdma.Outgoing) error {
+		_, err := ep.Connect(ctx, rdma.Params{})
 		return err
 	})
-	check(err)
+	if err != nil {
+		log.Panic(err)
+	}
 	defer ep.Close()
-
-	buf, err := ep.Alloc(int(size), 0)
-	check(err)
-	_, err = ep.Post([]rdma.Work{{Op: rdma.OpRead, Signal: true, Local: buf.Slice(0, len(buf.Data)), Remote: at}})
-	check(err)
-	_, err = rdma.Await(ctx, ep, make([]rdma.Completion, 1))
-	check(err)
-	fmt.Println(string(buf.Data))
-	// Output: warp and weft
+	for _, skip := range choice.PassedOver {
+		fmt.Println("passed over", skip.Provider) // skip.Err says why
+	}
+	fmt.Println("chose", choice.Provider)
+	// Output:
+	// passed over shm
+	// passed over verbs
+	// chose iwarp
 }

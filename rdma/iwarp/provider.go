@@ -4,6 +4,11 @@
 //
 // It runs on the kernel's TCP, so it is there for reach rather than for speed.
 // The port of an address is a real TCP port. Nothing is encrypted.
+//
+// Programs seldom name it: package auto falls back to it where neither shared memory
+// nor a device reaches the peer. List a [Provider] yourself to ask for a CRC or to
+// suit an unusual peer. iWARP has no immediate data and does not retry, so a Send
+// that finds no receive posted within a second ends the connection.
 package iwarp
 
 import (

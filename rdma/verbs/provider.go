@@ -5,6 +5,15 @@
 // permission is missing, its errors match [rdma.ErrUnavailable] and name the
 // cure. It works on Linux on amd64 and arm64. The build tag "noverbs" leaves it
 // out, which allows a fully static binary.
+//
+// # Using a device
+//
+// Dial and listen at an IP address of the device's interface, or at "gid:[GID]:port"
+// on InfiniBand without IP. The route picks the device, the port and the GID.
+// Registered memory counts against the locked-memory limit (ulimit -l), which
+// [rdma.Caps] reports as Lockable.
+//
+// This package has run on Linux's Soft-RoCE and Soft-iWARP, and never on a physical card.
 package verbs
 
 import (
