@@ -46,7 +46,8 @@ type Sender struct {
 	// and 10 seconds by default.
 	Timeout time.Duration
 
-	// TLS, if set, secures every connection. ServerName defaults to the host dialled.
+	// TLS, if set, secures every connection. ServerName defaults to the host dialled,
+	// or to "localhost" for a socket path.
 	TLS *tls.Config
 
 	// Dialer makes the connections.
@@ -210,7 +211,8 @@ func (d *departure) open(ctx context.Context, hello message) (link, message, err
 	config := d.TLS
 	if config != nil && config.ServerName == "" {
 		config = config.Clone()
-		config.ServerName, _, _ = net.SplitHostPort(d.address) // without one, the handshake says what is missing
+		host, _, _ := net.SplitHostPort(d.address) // a socket path has none
+		config.ServerName = cmp.Or(host, "localhost")
 	}
 	l := newLink(raw, config, tls.Client)
 	stop := context.AfterFunc(ctx, l.reset)

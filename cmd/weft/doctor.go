@@ -24,7 +24,7 @@ cause and the cure for each that does not. With an address, try each path to the
 weft listener there. It fails only if nothing works, or if --provider does not.`,
 		Example: `  weft doctor
 
-  # Against "weft cat --listen" or any other weft program on another host
+  # Against "weft receive", or any weft listener that takes more than one connection
   weft doctor server:7471
 
   # In a start-up script that needs an RDMA device

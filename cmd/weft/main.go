@@ -44,7 +44,28 @@ func newRootCommand() *cobra.Command {
 	root.AddCommand(newBeeGFSCommand())
 	root.AddCommand(newSMBCommand())
 	addCompletionCommand(root)
+	for _, cmd := range root.Commands() {
+		checkArguments(cmd)
+	}
 	return root
+}
+
+// checkArguments makes a wrong count of arguments show the usage, and a mistyped
+// subcommand fail. Cobra would print the help for that, and exit with 0.
+func checkArguments(cmd *cobra.Command) {
+	if cmd.HasSubCommands() {
+		cmd.Args, cmd.RunE = cobra.NoArgs, func(cmd *cobra.Command, _ []string) error { return cmd.Help() }
+		for _, sub := range cmd.Commands() {
+			checkArguments(sub)
+		}
+	} else if check := cmd.Args; check != nil {
+		cmd.Args = func(cmd *cobra.Command, args []string) error {
+			if err := check(cmd, args); err != nil {
+				return fmt.Errorf("%w; usage: %s", err, cmd.UseLine())
+			}
+			return nil
+		}
+	}
 }
 
 // addCompletionCommand adds cobra's, with the examples that every command has.

@@ -70,4 +70,19 @@ func TestEveryCommandHasAnExample(t *testing.T) {
 
 func TestUnknownCommand(t *testing.T) {
 	fail(t, command(t, "bnech"), "bench")
+	for _, cmd := range newRootCommand().Commands() {
+		if cmd.HasSubCommands() {
+			fail(t, command(t, cmd.Name(), "snd"), `unknown command "snd"`)
+		}
+	}
+}
+
+func TestMissingArgumentShowsTheUsage(t *testing.T) {
+	fail(t, command(t, "send", "file"), "usage: weft send PATH... ADDR")
+}
+
+func TestMigrateNamesAMistypedAddress(t *testing.T) {
+	qmp := t.TempDir() + "/none"
+	fail(t, command(t, "migrate", "receive", "--qmp", qmp, "--listen", "4444"), "only a port")
+	fail(t, command(t, "migrate", "send", "--qmp", qmp, "rdma://127.0.0.1:4444"), "takes no rdma://")
 }

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"strings"
 	"time"
 
 	"github.com/docker/go-units"
@@ -39,7 +40,7 @@ func (f *migrateFlags) register(cmd *cobra.Command) {
 	f.tls.register(cmd)
 	cmd.Flags().StringVar(&f.qmp, "qmp", "", "drive QEMU through the QMP monitor at `SOCKET`")
 	cmd.Flags().DurationVar(&f.timeout, "timeout", 10*time.Second, "give up when the link or a QEMU stalls for this `TIME`")
-	cmd.Flags().BoolVar(&f.json, "json", false, "print the summary as JSON")
+	cmd.Flags().BoolVar(&f.json, "json", false, "print JSON")
 	_ = cmd.MarkFlagRequired("qmp")
 }
 
@@ -57,7 +58,11 @@ func newMigrateSendCommand() *cobra.Command {
   # For a guest that dirties memory faster than the link carries it
   weft migrate send --qmp /run/vm.qmp --postcopy 192.0.2.2:4444`,
 		Args: cobra.ExactArgs(1),
-		RunE: func(cmd *cobra.Command, args []string) (err error) {
+		RunE: func(cmd *cobra.Command, args []string) error {
+			address, err := migrateAddress(args[0])
+			if err != nil {
+				return err
+			}
 			if sender.TLS, err = f.tls.config(); err != nil {
 				return err
 			}
@@ -66,7 +71,7 @@ func newMigrateSendCommand() *cobra.Command {
 			sender.Progress = func(p qemu.Progress) {
 				bar.show(int(1000*min(max(p.Total-p.Remaining, 0), p.Total)/p.Total), 1000, describeMigration(p))
 			}
-			result, err := sender.Send(cmd.Context(), f.provider.network(), withPort(args[0], qemu.Port))
+			result, err := sender.Send(cmd.Context(), f.provider.network(), address)
 			if bar.clear(); err != nil {
 				return err
 			}
@@ -97,6 +102,10 @@ func newMigrateReceiveCommand() *cobra.Command {
   weft migrate receive --qmp /run/vm.qmp --allow 192.0.2.0/24 --cert host.pem --key host.key --ca ca.pem`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
+			address, err := migrateAddress(listen)
+			if err != nil {
+				return err
+			}
 			config, err := f.tls.config()
 			if err != nil {
 				return err
@@ -105,7 +114,7 @@ func newMigrateReceiveCommand() *cobra.Command {
 				return slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), &slog.HandlerOptions{Level: level}))
 			}
 			receiver := &qemu.Receiver{QMP: f.qmp, Allow: allow, TLS: config, Timeout: f.timeout, Log: log(slog.LevelWarn)}
-			ln, err := receiver.Listen(cmd.Context(), f.provider.network(), withPort(listen, qemu.Port))
+			ln, err := receiver.Listen(cmd.Context(), f.provider.network(), address)
 			if err != nil {
 				return err
 			}
@@ -121,6 +130,14 @@ func newMigrateReceiveCommand() *cobra.Command {
 	cmd.Flags().StringVar(&listen, "listen", ":4444", "wait for the sender at `ADDR`")
 	cmd.Flags().Var(&allow, "allow", "take a guest from these comma-separated `CIDR` networks or addresses, besides loopback")
 	return cmd
+}
+
+// migrateAddress adds the usual port, and says what is wrong with the rest.
+func migrateAddress(address string) (string, error) {
+	if strings.Trim(address, "0123456789") != "" {
+		address = withPort(address, qemu.Port)
+	}
+	return address, checkAddresses(address)
 }
 
 func describeMigration(p qemu.Progress) string {

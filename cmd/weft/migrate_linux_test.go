@@ -47,7 +47,7 @@ func startMigrateEnd(t testing.TB, role string, vm *qemutest.VM, args ...string)
 
 func startMigrateReceiver(t testing.TB, vm *qemutest.VM, args ...string) *migrateEnd {
 	t.Helper()
-	e := startMigrateEnd(t, "receive", vm, append(args, "--listen", "127.0.0.1:0")...)
+	e := startMigrateEnd(t, "receive", vm, append([]string{"--listen", "127.0.0.1:0"}, args...)...)
 	for listening := regexp.MustCompile(`msg=listening address=(\S+)`); e.address == ""; {
 		line, err := e.stderr.ReadString('\n')
 		if err != nil || strings.HasPrefix(line, "weft:") {
@@ -182,7 +182,7 @@ func TestMigrateResumesPostcopy(t *testing.T) {
 func TestMigrateWithMutualTLS(t *testing.T) {
 	source, destination := migrationPair(t, migratingGuest)
 	ours, other := newCredentials(t), newCredentials(t)
-	receiver := startMigrateReceiver(t, destination, append(ours.args(), "--json")...)
+	receiver := startMigrateReceiver(t, destination, append(ours.args(), "--json", "--listen", destination.QMP+".weft")...)
 	for _, args := range [][]string{nil, other.args(), tlsFlags{other.cert, other.key, ours.ca}.args()} {
 		startMigrateEnd(t, "send", source, append(args, receiver.address)...).ends(1, qemu.SourceRunning.String())
 	}
