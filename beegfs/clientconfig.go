@@ -58,7 +58,7 @@ func (r *confReader) load(path string) (*ClientConfig, error) {
 	}
 	cfg := r.cfg
 	cfg.Metadata = cfg.Storage
-	storage, meta := &cfg.Storage.Dialer.Buffers, &cfg.Metadata.Dialer.Buffers
+	storage, meta := &cfg.Storage.Dialer.Options.Buffers, &cfg.Metadata.Dialer.Options.Buffers
 	meta.Count, meta.Size = cmp.Or(r.meta.Count, storage.Count), cmp.Or(r.meta.Size, storage.Size)
 	meta.FragmentSize = cmp.Or(r.meta.FragmentSize, storage.FragmentSize)
 	for i, b := range []*Buffers{storage, meta} {
@@ -115,11 +115,11 @@ func (r *confReader) set(name, value string) (err error) {
 	case "connrdmainterfacesfile":
 		pool.Interfaces, err = readList(r, value, parseInterface)
 	case "connrdmabufnum":
-		d.Buffers.Count, err = bufferCount(value)
+		d.Options.Buffers.Count, err = bufferCount(value)
 	case "connrdmabufsize":
-		d.Buffers.Size, err = bufferSize(value)
+		d.Options.Buffers.Size, err = bufferSize(value)
 	case "connrdmafragmentsize":
-		d.Buffers.FragmentSize, err = fragmentSize(value)
+		d.Options.Buffers.FragmentSize, err = fragmentSize(value)
 	case "connrdmametabufnum":
 		r.meta.Count, err = bufferCount(value)
 	case "connrdmametabufsize":
@@ -130,9 +130,9 @@ func (r *confReader) set(name, value string) (err error) {
 		n, err = number(value, 0, math.MaxUint8)
 		d.TypeOfService = uint8(n)
 	case "connrdmakeytype":
-		d.KeyType, err = keyType(value)
+		d.Options.KeyType, err = keyType(value)
 	case "connrdmatimeouts":
-		d.Timeouts, err = timeouts(value)
+		d.Options.Timeouts, err = timeouts(value)
 	default:
 		if strings.HasPrefix(key, "conn") {
 			r.cfg.Other[name] = value

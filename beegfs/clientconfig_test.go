@@ -51,15 +51,18 @@ func TestReadClientConfig(t *testing.T) {
 		MaxConns: 12, FallbackExpiry: time.Nanosecond, DisableTCP: true, Interfaces: []string{"ib0", "ib1"},
 		Allow: []netip.Prefix{netip.MustParsePrefix("192.0.2.0/24"), netip.MustParsePrefix("2001:db8::1/128")},
 		Dialer: Dialer{
-			Buffers: Buffers{36, 65536, 4096}, TypeOfService: 106,
-			Timeouts: Timeouts{time.Second, 0, 3 * time.Second, 4 * time.Second, 5 * time.Second},
+			Options: Options{
+				Buffers:  Buffers{36, 65536, 4096},
+				Timeouts: Timeouts{time.Second, 0, 3 * time.Second, 4 * time.Second, 5 * time.Second},
+			},
+			TypeOfService: 106,
 		},
 	}
 	want := &ClientConfig{
 		Storage: pool, Metadata: pool, AuthFile: "/etc/beegfs/conn#1.auth", PortShift: 100,
 		Other: map[string]string{"connMgmtdPort": "8008", "connInterfacesFile": ""},
 	}
-	want.Metadata.Dialer.Buffers = Buffers{36, 4096, 0}
+	want.Metadata.Dialer.Options.Buffers = Buffers{36, 4096, 0}
 	for name, encode := range map[string]func(string) string{
 		"no last newline": strings.TrimSpace,
 		"CRLF and BOM":    func(s string) string { return "\ufeff" + strings.ReplaceAll(s, "\n", "\r\n") },
@@ -111,8 +114,8 @@ func FuzzClientConfig(f *testing.F) {
 			return
 		}
 		for _, d := range []Dialer{cfg.Storage.Dialer, cfg.Metadata.Dialer} {
-			d.KeyType = KeyRegister
-			if _, err := d.resolve(); err != nil {
+			d.Options.KeyType = KeyRegister
+			if _, err := d.Options.resolve(); err != nil {
 				t.Errorf("read settings that do not work: %v", err)
 			}
 		}

@@ -13,7 +13,7 @@ const closeLinger = 2 * time.Second
 
 // Close is Shutdown that waits for at most 2 seconds. It cuts a Shutdown in progress short.
 func (c *Conn) Close() error {
-	return c.end("close", func() error { return c.link.Close(min(closeLinger, c.timeouts.Completion)) })
+	return c.end("close", func() error { return c.link.Close(min(closeLinger, c.opt.Timeouts.Completion)) })
 }
 
 // Shutdown waits until what was written has left, disconnects and frees the
@@ -22,7 +22,7 @@ func (c *Conn) Close() error {
 func (c *Conn) Shutdown(ctx context.Context) error {
 	return c.end("shutdown", func() error {
 		stop := context.AfterFunc(ctx, c.abort)
-		err := c.link.Close(c.timeouts.Completion)
+		err := c.link.Close(c.opt.Timeouts.Completion)
 		if !stop() {
 			return ctx.Err()
 		}
@@ -36,7 +36,7 @@ func (c *Conn) Shutdown(ctx context.Context) error {
 func (c *Conn) ShutdownAndWait(ctx context.Context) error {
 	return c.end("shutdown", func() error {
 		defer c.link.Abort(net.ErrClosed)
-		ctx, cancel := context.WithTimeout(ctx, c.timeouts.FlowSend)
+		ctx, cancel := context.WithTimeout(ctx, c.opt.Timeouts.FlowSend)
 		defer cancel()
 		w := wait{ready: func() bool { return c.inbox.Len() > 0 && c.canTake() }}
 		for c.link.Err() == nil && ctx.Err() == nil {
@@ -63,11 +63,11 @@ func (c *Conn) end(op string, finish func() error) error {
 		if op == "close" && c.shuttingDown {
 			c.link.Abort(net.ErrClosed)
 		}
-		return c.wrap(op, net.ErrClosed)
+		return c.link.Wrap(op, net.ErrClosed)
 	}
 	c.closed, c.shuttingDown, c.writing = true, op != "close", false
 	c.link.Notify()
-	return c.wrap(op, finish())
+	return c.link.Wrap(op, finish())
 }
 
 // abort drops the connection without waiting for anything.

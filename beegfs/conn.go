@@ -1,12 +1,10 @@
 package beegfs
 
 import (
-	"io"
 	"net"
 	"sync"
 	"time"
 
-	"github.com/weft/weft/internal/addrs"
 	"github.com/weft/weft/internal/beegfswire"
 	"github.com/weft/weft/internal/link"
 	"github.com/weft/weft/internal/pump"
@@ -19,11 +17,8 @@ import (
 // A Conn is a BeeGFS RDMA socket. It implements net.Conn, but the two ends must take
 // turns: see the package's documentation. Its methods may be called concurrently.
 type Conn struct {
-	link          *link.Link
-	buffers       Buffers
-	timeouts      Timeouts
-	choice        auto.Choice
-	local, remote net.Addr
+	link *link.Link
+	opt  Options
 
 	// Each admits one call, and is taken before the link's lock.
 	readMu, writeMu, moveMu     sync.Mutex
@@ -36,6 +31,7 @@ type Conn struct {
 	writing bool               // a Write has sent some of its bytes
 
 	closed, shuttingDown bool
+	stats                Stats
 
 	watch                                  watch
 	dataWait, grantWait, flowWait, outWait wait
@@ -43,14 +39,22 @@ type Conn struct {
 
 var _ net.Conn = (*Conn)(nil)
 
-// open readies an endpoint for connecting. It stays the caller's to close until start.
-func open(ep rdma.Endpoint, buffers Buffers, timeouts Timeouts) (*Conn, error) {
-	l, err := link.Open(ep, linkConfig(buffers, timeouts))
+// netConn keeps a nil *Conn from becoming a net.Conn that is not nil.
+func netConn(c *Conn, err error) (net.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &Conn{link: l, buffers: buffers, timeouts: timeouts, flow: newFlow(buffers.Count)}
-	c.inbox.Reserve(buffers.Count)
+	return c, nil
+}
+
+// open readies an endpoint for connecting. It stays the caller's to close until start.
+func open(ep rdma.Endpoint, opt Options) (*Conn, error) {
+	l, err := link.Open(ep, opt.link())
+	if err != nil {
+		return nil, err
+	}
+	c := &Conn{link: l, opt: opt, flow: newFlow(opt.Buffers.Count)}
+	c.inbox.Reserve(opt.Buffers.Count)
 	c.initWaits()
 	register := func(access rdma.Access) (rdma.Region, error) {
 		word, err := regions.Make(beegfswire.LivenessSize)
@@ -71,14 +75,12 @@ func open(ep rdma.Endpoint, buffers Buffers, timeouts Timeouts) (*Conn, error) {
 func (c *Conn) params(emptyFlow bool) rdma.Params {
 	hello := beegfswire.Hello{
 		Liveness: c.watch.served.Remote, EmptyFlow: emptyFlow,
-		Buffers: uint32(c.buffers.Count), BufferSize: uint32(c.buffers.Size),
+		Buffers: uint32(c.opt.Buffers.Count), BufferSize: uint32(c.opt.Buffers.Size),
 	}
 	return rdma.Params{PrivateData: hello.Encode(), ReadsIn: 1, ReadsOut: 1}
 }
 
 func (c *Conn) start(theirs beegfswire.Hello, params rdma.Params) {
-	ep := c.link.Endpoint()
-	c.local, c.remote = addrs.Net(ep.LocalAddr()), addrs.Net(ep.RemoteAddr())
 	c.watch.target, c.watch.mayRead, c.watch.epoch = theirs.Liveness, params.ReadsIn > 0, time.Now()
 	if theirs.EmptyFlow {
 		c.flow.message = nil
@@ -87,16 +89,19 @@ func (c *Conn) start(theirs beegfswire.Hello, params rdma.Params) {
 }
 
 // LocalAddr returns this end's address.
-func (c *Conn) LocalAddr() net.Addr { return c.local }
+func (c *Conn) LocalAddr() net.Addr { return c.link.Local }
 
 // RemoteAddr returns the peer's address.
-func (c *Conn) RemoteAddr() net.Addr { return c.remote }
+func (c *Conn) RemoteAddr() net.Addr { return c.link.Remote }
 
-// Choice tells which provider the connection uses, and why no faster one.
-func (c *Conn) Choice() auto.Choice { return c.choice }
+// Provider returns the name of the provider that carries the connection.
+func (c *Conn) Provider() string { return c.link.Choice.Provider }
 
-// Buffers returns the buffers that the dialling side chose.
-func (c *Conn) Buffers() Buffers { return c.buffers }
+// Choice also tells why each faster provider was passed over, on the side that dialled.
+func (c *Conn) Choice() auto.Choice { return c.link.Choice }
+
+// Options returns the options in force, with the buffers that the dialling side chose.
+func (c *Conn) Options() Options { return c.opt }
 
 // SetDeadline implements net.Conn. A deadline that passes leaves the connection usable.
 func (c *Conn) SetDeadline(t time.Time) error {
@@ -114,7 +119,7 @@ func (c *Conn) setDeadlines(t time.Time, deadlines ...*pump.Deadline) error {
 	closed := c.closed
 	c.link.Unlock()
 	if closed {
-		return c.wrap("set", net.ErrClosed)
+		return c.link.Wrap("set", net.ErrClosed)
 	}
 	for _, d := range deadlines {
 		d.Set(&c.link.Pump, t)
@@ -122,9 +127,20 @@ func (c *Conn) setDeadlines(t time.Time, deadlines ...*pump.Deadline) error {
 	return nil
 }
 
-func (c *Conn) wrap(op string, err error) error {
-	if err == nil || err == io.EOF {
-		return err
-	}
-	return &net.OpError{Op: op, Net: c.choice.Provider, Source: c.local, Addr: c.remote, Err: err}
+// Stats counts what a connection has done so far.
+type Stats struct {
+	BytesRead, BytesWritten uint64
+
+	// RemoteBytesRead and RemoteBytesWritten count what ReadRemote and WriteRemote moved.
+	RemoteBytesRead, RemoteBytesWritten uint64
+
+	// KeepAlives counts the liveness Reads that this side issued.
+	KeepAlives uint64
+}
+
+// Stats returns the counters. It works after Close too.
+func (c *Conn) Stats() Stats {
+	c.link.Lock()
+	defer c.link.Unlock()
+	return c.stats
 }

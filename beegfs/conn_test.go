@@ -35,13 +35,13 @@ func TestLabSocket(t *testing.T) {
 
 func testSocket(t *testing.T, network, address string) {
 	connect := func(t *testing.T, count int) (client, server *Conn) {
-		d := Dialer{Buffers: Buffers{Count: count}, Timeouts: Timeouts{Poll: 5 * time.Millisecond}, TypeOfService: 32}
+		d := Dialer{Options: Options{Buffers: Buffers{Count: count}, Timeouts: Timeouts{Poll: 5 * time.Millisecond}}, TypeOfService: 32}
 		return pairAt(t, d, network, address)
 	}
 	t.Run("turns", func(t *testing.T) {
 		for _, count := range []int{3, 4, 70} {
 			client, server := connect(t, count)
-			if got := server.Buffers(); got.Count != count || got.Size != 8192 || client.Choice().Provider != network {
+			if got := server.Options().Buffers; got.Count != count || got.Size != 8192 || client.Choice().Provider != network {
 				t.Errorf("got %+v over %v", got, client.Choice())
 			}
 			converse(t, uint64(count), client, server, 6, 0)
@@ -124,14 +124,14 @@ func TestEndsAreBounded(t *testing.T) {
 	defer cancel()
 	wantErr(t, client.ShutdownAndWait(ctx), context.DeadlineExceeded)
 	wantErr(t, <-blocked, net.ErrClosed)
-	if events, err := server.Poll(t.Context(), Readable); events != Ended || err != nil {
+	if events, err := server.Poll(t.Context(), Readable); events != HungUp || err != nil {
 		t.Errorf("got %b, %v", events, err)
 	}
 	must(t, server.ShutdownAndWait(t.Context()))
 }
 
 func TestPoll(t *testing.T) {
-	client, server, _ := fakePair(t, Dialer{Buffers: Buffers{Count: 3}}, true)
+	client, server, _ := fakePair(t, Dialer{Options: Options{Buffers: Buffers{Count: 3}}}, true)
 	poll := func(c *Conn, want Events) {
 		t.Helper()
 		if got, err := c.Poll(t.Context(), want); got != want || err != nil {
@@ -154,7 +154,7 @@ func TestPoll(t *testing.T) {
 }
 
 func TestReadWakesPollForWritable(t *testing.T) {
-	client, server, _ := fakePair(t, Dialer{Timeouts: Timeouts{Poll: time.Hour}}, true)
+	client, server, _ := fakePair(t, Dialer{Options: Options{Timeouts: Timeouts{Poll: time.Hour}}}, true)
 	send(t, client, []byte("turn"))
 	_, err := server.Poll(t.Context(), Readable)
 	must(t, err)
@@ -210,12 +210,12 @@ func TestBadRequestsCostNothing(t *testing.T) {
 
 func TestBadOptions(t *testing.T) {
 	for want, d := range map[string]Dialer{
-		"at least 3":         {Buffers: Buffers{Count: 2}},
-		"limit":              {Buffers: Buffers{Count: 1 << 30, Size: 1 << 30}},
-		"fragment":           {Buffers: Buffers{FragmentSize: -1}},
-		"negative":           {Timeouts: Timeouts{Poll: -1}},
-		"only in the kernel": {KeyType: KeyGlobal},
-		"all of memory":      {KeyType: KeyDMA},
+		"at least 3":         {Options: Options{Buffers: Buffers{Count: 2}}},
+		"limit":              {Options: Options{Buffers: Buffers{Count: 1 << 30, Size: 1 << 30}}},
+		"fragment":           {Options: Options{Buffers: Buffers{FragmentSize: -1}}},
+		"negative":           {Options: Options{Timeouts: Timeouts{Poll: -1}}},
+		"only in the kernel": {Options: Options{KeyType: KeyGlobal}},
+		"all of memory":      {Options: Options{KeyType: KeyDMA}},
 	} {
 		d.Providers = []rdma.Provider{newFake(t, rdmatest.FakeConfig{})}
 		if _, err := d.DialContext(t.Context(), "rdma", "127.0.0.1:1"); err == nil || !strings.Contains(err.Error(), want) {
@@ -241,7 +241,7 @@ func TestStaleRetry(t *testing.T) {
 			}
 			return nil
 		}}, "rdma", "127.0.0.1:0")
-		d := Dialer{Providers: providers, Buffers: Buffers{Count: 3}, RemapFailure: func(error) error { return &rdma.RejectError{Reason: rdma.RejectStale} }}
+		d := Dialer{Providers: providers, Options: Options{Buffers: Buffers{Count: 3}}, RemapFailure: func(error) error { return &rdma.RejectError{Reason: rdma.RejectStale} }}
 		c, err := d.DialConn(t.Context(), "rdma", ln.Addr().String())
 		if err == nil {
 			c.Close()
@@ -256,7 +256,7 @@ func TestConnectTimeout(t *testing.T) {
 	mute, err := net.Listen("tcp", "127.0.0.1:0")
 	must(t, err)
 	defer mute.Close()
-	_, err = (&Dialer{Timeouts: Timeouts{Connect: 20 * time.Millisecond}}).DialConn(t.Context(), "iwarp", mute.Addr().String())
+	_, err = (&Dialer{Options: Options{Timeouts: Timeouts{Connect: 20 * time.Millisecond}}}).DialConn(t.Context(), "iwarp", mute.Addr().String())
 	wantErr(t, err, os.ErrDeadlineExceeded)
 }
 

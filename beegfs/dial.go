@@ -7,10 +7,11 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"time"
 
-	"github.com/weft/weft/internal/addrs"
 	"github.com/weft/weft/internal/beegfswire"
 	"github.com/weft/weft/internal/check"
+	"github.com/weft/weft/internal/link"
 	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/rdma/auto"
 )
@@ -26,81 +27,67 @@ func DevicesExist() bool {
 	return len(nodes) > 0
 }
 
-// A Dialer holds the options for connecting. The zero value works.
+// A Dialer holds the options for connecting. The zero value works, and its methods
+// may be called concurrently.
 type Dialer struct {
-	Buffers  Buffers
-	Timeouts Timeouts
-	KeyType  KeyType
-
-	// TypeOfService is as in [rdma.Route].
-	TypeOfService uint8
+	// Timeout bounds a dial, as in net.Dialer. Even without it, a peer that is
+	// reached but does not answer is given up on.
+	Timeout time.Duration
 
 	// LocalAddr is the source: a *net.TCPAddr, a *net.IPAddr or an [rdma.Addr].
 	LocalAddr net.Addr
 
-	// Providers is as in [auto.Dialer].
+	// Resolver and Providers are as in [auto.Dialer].
+	Resolver  *net.Resolver
 	Providers []rdma.Provider
+
+	// TypeOfService is as in [rdma.Route].
+	TypeOfService uint8
 
 	// RemapFailure, if not nil, may replace the error of a request that failed, as
 	// remapConnectionFailureStatus does in BeeGFS. It is for tests: an
 	// [rdma.RejectError] for a stale connection exercises the retries.
 	RemapFailure func(error) error
+
+	Options Options
 }
 
-// DialConn connects to a server. Package auto lists the networks and addresses. The
-// context bounds only the dial. After a rejection for a stale connection it starts
-// again at once, up to 128 times.
-func (d *Dialer) DialConn(ctx context.Context, network, address string) (*Conn, error) {
-	resolved, err := d.resolve()
-	for retry := 0; err == nil; retry++ {
-		var c *Conn
-		if c, err = resolved.attempt(ctx, network, address, retry < staleRetries); err == nil {
-			return c, nil
-		} else if errors.Is(err, errStale) {
-			err = ctx.Err()
-		}
-	}
-	return nil, &net.OpError{Op: "dial", Net: network, Source: d.LocalAddr, Addr: addrs.Given{Net: network, Address: address}, Err: err}
+// Dial connects to a server. Package auto lists the networks and addresses.
+func Dial(network, address string) (*Conn, error) {
+	return new(Dialer).DialConn(context.Background(), network, address)
 }
 
 // DialContext is DialConn with the signature of net.Dialer's.
 func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
-	c, err := d.DialConn(ctx, network, address)
-	if err != nil {
-		return nil, err
-	}
-	return c, nil
+	return netConn(d.DialConn(ctx, network, address))
 }
 
-// resolve returns a checked copy of d with the defaults filled in.
-func (d *Dialer) resolve() (r Dialer, err error) {
-	r = *d
-	if r.Buffers, err = d.Buffers.resolve(); err != nil {
-		return r, err
-	}
-	if r.Timeouts, err = d.Timeouts.resolve(); err != nil {
-		return r, err
-	}
-	return r, d.KeyType.check()
+// DialConn is [Dial] with options. The context bounds only the dial. After a
+// rejection for a stale connection it starts again at once, up to 128 times.
+func (d *Dialer) DialConn(ctx context.Context, network, address string) (*Conn, error) {
+	common := link.Dialer{Timeout: d.Timeout, LocalAddr: d.LocalAddr, Resolver: d.Resolver, Providers: d.Providers}
+	return link.Dial(ctx, common, network, address, func(ctx context.Context, dialer auto.Dialer) (c *Conn, err error) {
+		resolved := *d
+		resolved.Options, err = d.Options.resolve()
+		dialer.Config, dialer.Route.TypeOfService = resolved.Options.link().Endpoint(), d.TypeOfService
+		for retry := 0; c == nil && err == nil; retry++ {
+			if c, err = resolved.attempt(ctx, &dialer, network, address, retry < staleRetries); errors.Is(err, errStale) {
+				err = ctx.Err()
+			}
+		}
+		return c, err
+	})
 }
 
 var errStale = errors.New("stale connection")
 
-func (d *Dialer) attempt(parent context.Context, network, address string, mayRetry bool) (*Conn, error) {
-	local, err := addrs.Source(d.LocalAddr)
-	if err != nil {
-		return nil, err
-	}
-	ctx, cancel := context.WithTimeout(parent, d.Timeouts.Connect)
+func (d *Dialer) attempt(parent context.Context, dialer *auto.Dialer, network, address string, mayRetry bool) (*Conn, error) {
+	ctx, cancel := context.WithTimeout(parent, d.Options.Timeouts.Connect)
 	defer cancel()
 	var (
 		c     *Conn
 		stale bool
 	)
-	dialer := auto.Dialer{
-		Providers: d.Providers, Route: rdma.Route{Local: local, TypeOfService: d.TypeOfService},
-		Config: linkConfig(d.Buffers, d.Timeouts).Endpoint(),
-	}
 	_, choice, err := dialer.Dial(ctx, network, address, func(ctx context.Context, ep rdma.Outgoing) (err error) {
 		c, err = d.connect(ctx, ep)
 		if reject, ok := errors.AsType[*rdma.RejectError](err); ok && reject.Reason == rdma.RejectStale && mayRetry {
@@ -111,18 +98,18 @@ func (d *Dialer) attempt(parent context.Context, network, address string, mayRet
 	})
 	switch {
 	case err == nil:
-		c.choice = choice
+		c.link.Network, c.link.Choice = network, choice
 		return c, nil
 	case stale:
 		return nil, errStale
 	case ctx.Err() != nil && parent.Err() == nil:
-		return nil, fmt.Errorf("no answer within %v: %w", d.Timeouts.Connect, os.ErrDeadlineExceeded)
+		return nil, fmt.Errorf("no answer within %v: %w", d.Options.Timeouts.Connect, os.ErrDeadlineExceeded)
 	}
 	return nil, err
 }
 
 func (d *Dialer) connect(ctx context.Context, ep rdma.Outgoing) (*Conn, error) {
-	c, err := open(ep, d.Buffers, d.Timeouts)
+	c, err := open(ep, d.Options)
 	if err != nil {
 		return nil, err
 	}

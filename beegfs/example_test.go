@@ -43,7 +43,7 @@ func Example() {
 	defer ln.Close()
 	go answer(ln)
 
-	dialer := beegfs.Dialer{Buffers: beegfs.Buffers{Count: 36, Size: 64 << 10}}
+	dialer := beegfs.Dialer{Options: beegfs.Options{Buffers: beegfs.Buffers{Count: 36, Size: 64 << 10}}}
 	c, err := dialer.DialConn(ctx, "rdma", ln.Addr().String())
 	check(err)
 	defer c.Close()

@@ -25,7 +25,7 @@ const smallBuffer = 4096
 // Sends that BeeGFS's rules call for from the client, with flow for a flow message.
 func converse(t *testing.T, seed uint64, client, server *Conn, turns, flow int) (want []int) {
 	rng := rand.New(rand.NewPCG(seed, 0))
-	size, window := client.Buffers().Size, client.Buffers().Count-1
+	size, window := client.Options().Buffers.Size, client.Options().Buffers.Count-1
 	sizes := []int{1, 1, size, size + 1, (window - 1) * size, window*size - 1, window * size, window*size + 1, 2 * window * size}
 	source := pattern(int(seed), 2*window*size+256)
 	script := make([][][]byte, turns)
@@ -92,9 +92,9 @@ func TestFlowControl(t *testing.T) {
 				caps := rdmatest.DrawCaps(seed)
 				caps.ReceiveQueue = count
 				wire := &tap{Provider: newFake(t, rdmatest.FakeConfig{Seed: seed, Caps: caps}), plain: seed%3 != 0}
-				d := Dialer{Buffers: Buffers{Count: count, Size: smallBuffer}, Providers: []rdma.Provider{wire}}
+				d := Dialer{Options: Options{Buffers: Buffers{Count: count, Size: smallBuffer}}, Providers: []rdma.Provider{wire}}
 				if seed%2 == 0 {
-					d.Timeouts.Poll = 200 * time.Microsecond
+					d.Options.Timeouts.Poll = 200 * time.Microsecond
 				}
 				client, server := pair(t, d, "rdma")
 				flow := 0
@@ -120,7 +120,7 @@ func TestWriteOutOfTurnIsRefused(t *testing.T) {
 }
 
 func TestCrossingEndsTheConnection(t *testing.T) {
-	client, server, _ := fakePair(t, Dialer{Buffers: Buffers{Count: 3}}, true)
+	client, server, _ := fakePair(t, Dialer{Options: Options{Buffers: Buffers{Count: 3}}}, true)
 	send(t, client, []byte("a"))
 	send(t, client, []byte("b"))
 	server.link.Lock()
@@ -134,7 +134,7 @@ func TestFullDuplexNeverGivesWrongBytes(t *testing.T) {
 	var noticed int
 	for seed := range 100 {
 		fake := rdmatest.NewFake(rdmatest.FakeConfig{Seed: uint64(seed)})
-		client, server := pair(t, Dialer{Buffers: Buffers{Count: 3 + seed%2}, Providers: []rdma.Provider{fake}}, "rdma")
+		client, server := pair(t, Dialer{Options: Options{Buffers: Buffers{Count: 3 + seed%2}}, Providers: []rdma.Provider{fake}}, "rdma")
 		data, errs := pattern(seed, 64), make([]error, 4)
 		var wg sync.WaitGroup
 		for i, c := range []*Conn{client, server} {
@@ -180,7 +180,7 @@ func TestServerGoesSilentInMidWrite(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			leak.Check(t)
-			client, server, wire := fakePair(t, Dialer{Buffers: Buffers{Count: 4}, Timeouts: test.timeouts}, true)
+			client, server, wire := fakePair(t, Dialer{Options: Options{Buffers: Buffers{Count: 4}, Timeouts: test.timeouts}}, true)
 			data := pattern(0, 1<<20)
 			done := make(chan error)
 			go func() {
@@ -201,7 +201,7 @@ func TestServerGoesSilentInMidWrite(t *testing.T) {
 }
 
 func TestFlowReceiveTimeout(t *testing.T) {
-	d := Dialer{Buffers: Buffers{Count: 3}, Timeouts: Timeouts{FlowReceive: 20 * time.Millisecond}}
+	d := Dialer{Options: Options{Buffers: Buffers{Count: 3}, Timeouts: Timeouts{FlowReceive: 20 * time.Millisecond}}}
 	client, server, wire := fakePair(t, d, true)
 	wire.silent.Store(true) // so the flow messages never complete, and fill the send buffers
 	for range 3 {

@@ -127,8 +127,8 @@ func listen(t testing.TB, lc ListenConfig, network, address string) *Listener {
 
 func pairAt(t testing.TB, d Dialer, network, address string) (client, server *Conn) {
 	t.Helper()
-	d.Timeouts.Connect = patience
-	ln := listen(t, ListenConfig{Providers: d.Providers, Timeouts: Timeouts{Connect: patience, Poll: d.Timeouts.Poll}}, network, address)
+	d.Options.Timeouts.Connect = patience
+	ln := listen(t, ListenConfig{Providers: d.Providers, Options: Options{Timeouts: Timeouts{Connect: patience, Poll: d.Options.Timeouts.Poll}}}, network, address)
 	client, err := d.DialConn(t.Context(), network, ln.Addr().String())
 	must(t, err)
 	t.Cleanup(func() { client.abort(); client.Close() })

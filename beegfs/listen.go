@@ -9,20 +9,17 @@ import (
 	"github.com/weft/weft/internal/accept"
 	"github.com/weft/weft/internal/beegfswire"
 	"github.com/weft/weft/internal/check"
+	"github.com/weft/weft/internal/link"
 	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/rdma/auto"
 )
 
-// backlog is low because each waiting connection holds its buffers.
-const backlog = 32
-
 // ListenConfig holds the options for listening. The zero value works.
 type ListenConfig struct {
-	Timeouts Timeouts
-
-	// MaxBufferMemory is the most that a client may ask for as the product of the
-	// count and size of its buffers. The default, and the most, is 128 MiB.
-	MaxBufferMemory int
+	// Backlog bounds the connections that are being made or not yet accepted: 64 by
+	// default, since each holds its buffers, and at most 65536. Further diallers wait
+	// for a place. A handshake that has taken over 250 ms gives its place to them.
+	Backlog int
 
 	// Providers is as in [auto.ListenConfig].
 	Providers []rdma.Provider
@@ -31,19 +28,29 @@ type ListenConfig struct {
 	Admit func(peer net.Addr) error
 
 	// Refused, if not nil, is told of each request that was turned down, and why.
-	// The wire has no way to tell the peer.
 	Refused func(peer net.Addr, err error)
+
+	// MaxBufferMemory is the most that a client may ask for as the product of the
+	// count and size of its buffers. The default, and the most, is 128 MiB.
+	MaxBufferMemory int
+
+	Options Options
 }
 
-// A Listener accepts clients. It implements net.Listener.
+// A Listener accepts clients from every provider that it could listen on. It
+// implements net.Listener, and its methods may be called concurrently.
 type Listener struct{ queue *accept.Queue[*Conn] }
 
 var _ net.Listener = (*Listener)(nil)
 
-// Listen listens at address. Package auto lists the networks and addresses. The
-// context bounds only this call.
+// Listen listens at address. Package auto lists the networks and addresses.
+func Listen(network, address string) (*Listener, error) {
+	return new(ListenConfig).Listen(context.Background(), network, address)
+}
+
+// Listen is the function [Listen] with options. The context bounds only this call.
 func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (*Listener, error) {
-	timeouts, err := lc.Timeouts.resolve()
+	opt, err := lc.Options.resolve()
 	limit := cmp.Or(lc.MaxBufferMemory, beegfswire.MaxMemory)
 	if least := beegfswire.MinBuffers * beegfswire.MinBufferSize; limit < least || limit > beegfswire.MaxMemory {
 		err = check.Invalid("MaxBufferMemory is %d, but must be from %d to %d", limit, least, beegfswire.MaxMemory)
@@ -53,9 +60,9 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (*L
 	}
 	queue, err := accept.Listen(ctx, network, address, accept.Config[*Conn]{
 		ListenConfig: auto.ListenConfig{Providers: lc.Providers},
-		Backlog:      backlog, Admit: lc.Admit, Refused: lc.Refused,
+		Backlog:      cmp.Or(lc.Backlog, link.Backlog), Admit: lc.Admit, Refused: lc.Refused,
 		Handshake: func(ctx context.Context, request rdma.Request) (*Conn, error) {
-			return acceptRequest(ctx, request, timeouts, limit)
+			return acceptRequest(ctx, network, request, opt, limit)
 		},
 		Drop: func(c *Conn) { c.Close() },
 	})
@@ -65,47 +72,11 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (*L
 	return &Listener{queue}, nil
 }
 
-func acceptRequest(ctx context.Context, request rdma.Request, timeouts Timeouts, limit int) (*Conn, error) {
-	theirs, err := beegfswire.ParseHello(request.Params().PrivateData)
-	if err == nil {
-		err = beegfswire.CheckBuffers(int64(theirs.Buffers), int64(theirs.BufferSize), int64(limit))
-	}
-	if err != nil {
-		_ = request.Reject(nil) // the dialler may have left already
-		return nil, fmt.Errorf("%w: %w", rdma.ErrProtocol, err)
-	}
-	buffers := Buffers{Count: int(theirs.Buffers), Size: int(theirs.BufferSize)}
-	ep, err := request.Open(linkConfig(buffers, timeouts).Endpoint())
-	if err != nil {
-		_ = request.Reject(nil) // likewise
-		return nil, err
-	}
-	ctx, cancel := context.WithTimeout(ctx, timeouts.Connect)
-	defer cancel()
-	c, err := open(ep, buffers, timeouts)
-	if err == nil {
-		err = request.Accept(ctx, c.params(theirs.EmptyFlow))
-	}
-	if err != nil {
-		ep.Close()
-		return nil, err
-	}
-	c.choice = auto.Choice{Provider: request.Provider()}
-	c.start(theirs, request.Params())
-	return c, nil
-}
-
 // AcceptConn waits for the next client, or until ctx ends.
 func (l *Listener) AcceptConn(ctx context.Context) (*Conn, error) { return l.queue.Accept(ctx) }
 
-// Accept waits for the next client.
-func (l *Listener) Accept() (net.Conn, error) {
-	c, err := l.AcceptConn(context.Background())
-	if err != nil {
-		return nil, err
-	}
-	return c, nil
-}
+// Accept implements net.Listener. The connection is a *Conn.
+func (l *Listener) Accept() (net.Conn, error) { return netConn(l.AcceptConn(context.Background())) }
 
 // Addr returns the address listened on.
 func (l *Listener) Addr() net.Addr { return l.queue.Addr() }
@@ -114,5 +85,32 @@ func (l *Listener) Addr() net.Addr { return l.queue.Addr() }
 // the others do not.
 func (l *Listener) Providers() (listening []string, skipped []auto.Skip) { return l.queue.Providers() }
 
-// Close frees the port. Connections that were accepted live on.
+// Close frees the port and blocked callers, and closes the connections that were
+// not accepted. Those that were live on.
 func (l *Listener) Close() error { return l.queue.Close() }
+
+func acceptRequest(ctx context.Context, network string, request rdma.Request, opt Options, limit int) (c *Conn, err error) {
+	theirs, err := beegfswire.ParseHello(request.Params().PrivateData)
+	if err == nil {
+		err = beegfswire.CheckBuffers(int64(theirs.Buffers), int64(theirs.BufferSize), int64(limit))
+	}
+	if err != nil {
+		_ = request.Reject(nil) // the dialler may have left already, and cannot be told why
+		return nil, fmt.Errorf("%w: %w", rdma.ErrProtocol, err)
+	}
+	opt.Buffers.Count, opt.Buffers.Size = int(theirs.Buffers), int(theirs.BufferSize)
+	ctx, cancel := context.WithTimeout(ctx, opt.Timeouts.Connect)
+	defer cancel()
+	err = link.Accept(ctx, request, opt.link(), func(ep rdma.Endpoint) (_ rdma.Params, err error) {
+		if c, err = open(ep, opt); err != nil {
+			return rdma.Params{}, err
+		}
+		return c.params(theirs.EmptyFlow), nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	c.link.Network, c.link.Choice = network, auto.Choice{Provider: request.Provider()}
+	c.start(theirs, request.Params())
+	return c, nil
+}

@@ -16,14 +16,14 @@ func (c *Conn) LivenessKey() rdma.Remote { return c.watch.served.Remote }
 // message. It stays registered until Deregister or the connection's end.
 func (c *Conn) Register(buf []byte, access rdma.Access) (rdma.Region, error) {
 	r, err := c.link.Endpoint().Register(buf, access)
-	return r, c.wrap("register", err)
+	return r, c.link.Wrap("register", err)
 }
 
 // Deregister ends all access to r.
 func (c *Conn) Deregister(r rdma.Region) error {
 	c.moveMu.Lock()
 	defer c.moveMu.Unlock()
-	return c.wrap("deregister", c.link.Endpoint().Deregister(r))
+	return c.link.Wrap("deregister", c.link.Endpoint().Deregister(r))
 }
 
 // ReadRemote fills local, a slice of a registered region, from the peer's memory.
@@ -31,18 +31,18 @@ func (c *Conn) Deregister(r rdma.Region) error {
 // key, or a place outside either region, ends the connection.
 func (c *Conn) ReadRemote(local rdma.Buffer, remote rdma.Remote) error {
 	if !c.watch.mayRead {
-		return c.wrap("read", check.Unsupported("the peer serves no RDMA Reads"))
+		return c.link.Wrap("read", check.Unsupported("the peer serves no RDMA Reads"))
 	}
-	return c.wrap("read", c.move(rdma.OpRead, local, remote))
+	return c.link.Wrap("read", c.move(rdma.OpRead, local, remote, &c.stats.RemoteBytesRead))
 }
 
 // WriteRemote is ReadRemote in the other direction. The peer has the bytes by the
 // time it reads anything that is written to the connection afterwards.
 func (c *Conn) WriteRemote(local rdma.Buffer, remote rdma.Remote) error {
-	return c.wrap("write", c.move(rdma.OpWrite, local, remote))
+	return c.link.Wrap("write", c.move(rdma.OpWrite, local, remote, &c.stats.RemoteBytesWritten))
 }
 
-func (c *Conn) move(op rdma.Op, local rdma.Buffer, remote rdma.Remote) error {
+func (c *Conn) move(op rdma.Op, local rdma.Buffer, remote rdma.Remote, count *uint64) error {
 	c.moveMu.Lock()
 	defer c.moveMu.Unlock()
 	c.link.Lock()
@@ -54,5 +54,8 @@ func (c *Conn) move(op rdma.Op, local rdma.Buffer, remote rdma.Remote) error {
 	if err != nil {
 		return err
 	}
-	return c.link.Finish(ticket)
+	if err = c.link.Finish(ticket); err == nil {
+		*count += uint64(len(local.Data))
+	}
+	return err
 }

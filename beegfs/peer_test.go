@@ -91,7 +91,7 @@ func withServer(t testing.TB, ip netip.Addr, own bool, use func(at netip.AddrPor
 	peerPort++
 	at := netip.AddrPortFrom(ip, peerPort)
 	if own || *peerPath == "" {
-		ln := listen(t, ListenConfig{Timeouts: peerTimeouts}, "verbs", at.String())
+		ln := listen(t, ListenConfig{Options: Options{Timeouts: peerTimeouts}}, "verbs", at.String())
 		done := make(chan error, 1)
 		go func() {
 			c, err := ln.AcceptConn(t.Context())
@@ -115,7 +115,7 @@ func withServer(t testing.TB, ip netip.Addr, own bool, use func(at netip.AddrPor
 }
 
 func dialPeer(t testing.TB, network string, at netip.AddrPort, count int) (c *Conn, quit func()) {
-	c, err := (&Dialer{Buffers: Buffers{Count: count}, Timeouts: peerTimeouts}).DialConn(t.Context(), network, at.String())
+	c, err := (&Dialer{Options: Options{Buffers: Buffers{Count: count}, Timeouts: peerTimeouts}}).DialConn(t.Context(), network, at.String())
 	must(t, err)
 	t.Cleanup(func() { c.Close() })
 	must(t, c.SetDeadline(time.Now().Add(patience)))

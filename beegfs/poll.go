@@ -12,7 +12,7 @@ type Events uint8
 const (
 	Readable Events = 1 << iota // bytes wait to be read
 	Writable                    // none do, and a Write of up to Buffers.Size would not wait
-	Ended                       // the connection is over, though bytes may be left to read
+	HungUp                      // the connection is over, though bytes may be left to read
 )
 
 // Ready returns the present events, without waiting.
@@ -23,18 +23,18 @@ func (c *Conn) Ready() Events {
 	return c.events()
 }
 
-// Poll waits for one of the wanted events, or for Ended, and returns all that are
+// Poll waits for one of the wanted events, or for HungUp, and returns all that are
 // present. It heeds ctx, and not the deadlines.
 func (c *Conn) Poll(ctx context.Context, want Events) (Events, error) {
 	c.link.Lock()
 	defer c.link.Unlock()
 	c.link.Poll()
-	w := wait{ready: func() bool { return c.events()&(want|Ended) != 0 }}
+	w := wait{ready: func() bool { return c.events()&(want|HungUp) != 0 }}
 	switch c.await(ctx, &w); {
 	case c.closed:
-		return Ended, c.wrap("poll", net.ErrClosed)
+		return HungUp, c.link.Wrap("poll", net.ErrClosed)
 	case !w.ready():
-		return c.events(), c.wrap("poll", ctx.Err())
+		return c.events(), c.link.Wrap("poll", ctx.Err())
 	}
 	return c.events(), nil
 }
@@ -42,14 +42,14 @@ func (c *Conn) Poll(ctx context.Context, want Events) (Events, error) {
 func (c *Conn) events() (e Events) {
 	switch {
 	case c.closed:
-		return Ended
+		return HungUp
 	case c.unread():
 		e = Readable
 	case c.flow.sendLeft > 0 && c.link.CanSend() && c.link.SendErr() == nil:
 		e = Writable
 	}
 	if c.link.Err() != nil {
-		e |= Ended
+		e |= HungUp
 	}
 	return e
 }

@@ -18,7 +18,7 @@ var ErrPoolBusy = errors.New("every connection of the pool is in use")
 
 // PoolConfig holds the options of a [Pool]. The zero value works.
 type PoolConfig struct {
-	// Dialer makes the RDMA connections. TCP heeds only its Timeouts.Connect.
+	// Dialer makes the RDMA connections. TCP heeds only its Options.Timeouts.Connect.
 	Dialer Dialer
 
 	// Network is the network for RDMA routes. The default, "rdma", chooses the provider.
@@ -81,7 +81,7 @@ type Pool struct {
 // It connects only when asked.
 func NewPool(routes []Route, cfg PoolConfig) (*Pool, error) {
 	var err error
-	if cfg.Dialer, err = cfg.Dialer.resolve(); err != nil {
+	if cfg.Dialer.Options, err = cfg.Dialer.Options.resolve(); err != nil {
 		return nil, err
 	}
 	if cfg.MaxConns < 0 || cfg.MaxConns > maxPoolConns || cfg.MaxDials < 0 {

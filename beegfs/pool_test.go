@@ -52,7 +52,7 @@ type site struct {
 func newSite(t *testing.T) *site {
 	leak.Check(t)
 	s := &site{fake: newFake(t, rdmatest.FakeConfig{})}
-	s.cfg.Dialer = Dialer{Providers: []rdma.Provider{s.fake}, Buffers: Buffers{Count: 3}, Timeouts: Timeouts{Connect: patience}}
+	s.cfg.Dialer = Dialer{Providers: []rdma.Provider{s.fake}, Options: Options{Buffers: Buffers{Count: 3}, Timeouts: Timeouts{Connect: patience}}}
 	var serving sync.WaitGroup
 	t.Cleanup(serving.Wait)
 	ln := listen(t, ListenConfig{Providers: s.cfg.Dialer.Providers, Admit: func(peer net.Addr) error {

@@ -169,7 +169,7 @@ func (p *Pool) dialRoute(ctx context.Context, r Route) (*PoolConn, []Skip) {
 func (p *Pool) connect(ctx context.Context, r Route, d Dialer) (c *PoolConn, err error) {
 	c = &PoolConn{pool: p, path: Path{Route: r}}
 	if r.TCP {
-		c.conn, err = (&net.Dialer{Timeout: d.Timeouts.Connect}).DialContext(ctx, "tcp", r.Addr.String())
+		c.conn, err = (&net.Dialer{Timeout: d.Options.Timeouts.Connect}).DialContext(ctx, "tcp", r.Addr.String())
 	} else if c.rdma, err = d.DialConn(ctx, p.cfg.Network, r.Addr.String()); err == nil {
 		c.conn, c.path.Choice = c.rdma, c.rdma.Choice()
 	}

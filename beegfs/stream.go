@@ -10,7 +10,7 @@ import (
 )
 
 func (c *Conn) initWaits() {
-	l, t := c.link, c.timeouts
+	l, t := c.link, c.opt.Timeouts
 	noRead := func() bool { return c.closed || c.readDeadline.Passed() }
 	noWrite := func() bool { return c.closed || c.writeDeadline.Passed() || l.SendErr() != nil }
 	c.dataWait = wait{ready: func() bool { return c.unread() || noRead() }}
@@ -46,10 +46,11 @@ func (c *Conn) Read(p []byte) (int, error) {
 	c.link.Lock()
 	defer c.link.Unlock()
 	n, err := c.read(p)
+	c.stats.BytesRead += uint64(n)
 	if n > 0 && len(c.watch.waits) > 0 {
 		c.link.Notify() // reading the last byte makes the connection Writable
 	}
-	return n, c.wrap("read", err)
+	return n, c.link.Wrap("read", err)
 }
 
 func (c *Conn) read(p []byte) (int, error) {
@@ -117,7 +118,8 @@ func (c *Conn) Write(p []byte) (int, error) {
 	c.link.Poll() // to see a peer that has spoken meanwhile
 	n, err := c.write(p)
 	c.writing = false
-	return n, c.wrap("write", err)
+	c.stats.BytesWritten += uint64(n)
+	return n, c.link.Wrap("write", err)
 }
 
 func (c *Conn) write(p []byte) (n int, err error) {
@@ -135,7 +137,7 @@ func (c *Conn) write(p []byte) (n int, err error) {
 		case !c.link.CanSend():
 			c.await(context.Background(), &c.outWait)
 		default:
-			size := min(len(p)-n, c.buffers.Size)
+			size := min(len(p)-n, c.opt.Buffers.Size)
 			if c.send(p[n:n+size]) != nil {
 				return n, c.link.SendErr()
 			}

@@ -57,7 +57,7 @@ func (c *Conn) await(ctx context.Context, w *wait) {
 }
 
 func (c *Conn) nextProbe(w *wait) time.Duration {
-	return max(w.since, c.watch.probed) + c.timeouts.Poll
+	return max(w.since, c.watch.probed) + c.opt.Timeouts.Poll
 }
 
 // schedule makes the timer fire no later than w needs attention.
@@ -105,6 +105,7 @@ func (c *Conn) inspect() {
 func (c *Conn) probe() {
 	w, l := &c.watch, c.link
 	if w.mayRead && !c.closed && l.SendErr() == nil && l.Finished(w.probe) && l.CanSend() {
+		c.stats.KeepAlives++
 		w.probe, _ = l.Move(rdma.OpRead, w.sink.Slice(0, beegfswire.LivenessSize), w.target, true)
 	}
 }

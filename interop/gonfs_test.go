@@ -38,13 +38,13 @@ func TestGoNFS(t *testing.T) {
 					t.Fatal(err)
 				}
 			}
-			dir, config := t.TempDir(), rpcrdma.Config{Binding: nfs.Binding{}}
-			ln, err := (&rpcrdma.ListenConfig{Config: config}).Listen(t.Context(), network, "127.0.0.1:0")
+			dir, config := t.TempDir(), rpcrdma.Options{Binding: nfs.Binding{}}
+			ln, err := (&rpcrdma.ListenConfig{Options: config}).Listen(t.Context(), network, "127.0.0.1:0")
 			check(err)
 			defer ln.Close()
 			go gonfs.Serve(ln, helpers.NewCachingHandler(helpers.NewNullAuthHandler(osfs.New(dir)), 4096)) //nolint:errcheck // ends at Close
 
-			conn, err := (&rpcrdma.Dialer{Config: config}).DialConn(t.Context(), network, ln.Addr().String())
+			conn, err := (&rpcrdma.Dialer{Options: config}).DialConn(t.Context(), network, ln.Addr().String())
 			check(err)
 			mount := client.Mount{Client: nfsClientOver(t, conn.Stream())}
 			target, err := mount.Mount("/", rpc.AuthNull)
@@ -72,7 +72,7 @@ func TestGoNFS(t *testing.T) {
 			if entries, err := target.ReadDirPlus("/"); err != nil || len(entries) != 104 {
 				t.Fatalf("the directory has %d entries: %v", len(entries), err)
 			}
-			if s := conn.Stats(); s.ChunkBytesIn < 1<<20 || s.ChunkBytesOut < 1<<20 || s.Errors > 0 {
+			if s := conn.Stats(); s.ChunkBytesReceived < 1<<20 || s.ChunkBytesSent < 1<<20 || s.Errors > 0 {
 				t.Errorf("the counters are %+v", s)
 			}
 		})

@@ -111,7 +111,7 @@ func TestMessagesPassBothWaysUnchanged(t *testing.T) {
 		go server.Write(slices.Concat(xdr.Append(nil, 10), answer[:10], xdr.Append(nil, 0, 1<<31|uint32(len(answer)-10)), answer[10:])) //nolint:errcheck // likewise
 		wantRecord(t, client, answer)
 	}
-	if s := g.Stats(); s.Clients != 1 || s.Transport.ChunkBytesIn != 4001+70_001+1<<20 || s.Transport.ChunkBytesOut < 1<<20 || s.Memory == 0 {
+	if s := g.Stats(); s.Clients != 1 || s.Transport.ChunkBytesReceived != 4001+70_001+1<<20 || s.Transport.ChunkBytesSent < 1<<20 || s.Memory == 0 {
 		t.Errorf("the counters are %+v", s)
 	}
 }

@@ -205,7 +205,7 @@ func exercise(t *testing.T, dir string, stats func() Stats) {
 	checkDirectory(t, dir)
 	checkFio(t, dir)
 	checkRecallUnless3(t, dir)
-	if s := stats(); s.Transport.ChunkBytesIn < 4<<20 || s.Transport.ChunkBytesOut < 4<<20 || s.Transport.Errors+s.Failed > 0 {
+	if s := stats(); s.Transport.ChunkBytesReceived < 4<<20 || s.Transport.ChunkBytesSent < 4<<20 || s.Transport.Errors+s.Failed > 0 {
 		t.Errorf("the counters are %+v", s)
 	}
 }
@@ -292,7 +292,7 @@ func TestLabLargeReply(t *testing.T) {
 			t.Fatalf("%s has %d wrong bytes: %v", attribute, n, err)
 		}
 	}
-	if s := g.Stats(); s.Transport.ChunkBytesOut < 60<<10 || s.Transport.Errors > 0 {
+	if s := g.Stats(); s.Transport.ChunkBytesSent < 60<<10 || s.Transport.Errors > 0 {
 		t.Errorf("the counters are %+v", s)
 	}
 }
@@ -327,7 +327,7 @@ func TestLabGanesha(t *testing.T) {
 	sweepSizes(t, dir, behind)
 	checkDirectory(t, dir)
 	checkFio(t, dir)
-	if s := g.Stats(); s.Transport.ChunkBytesIn < 4<<20 || s.Transport.Errors > 0 {
+	if s := g.Stats(); s.Transport.ChunkBytesReceived < 4<<20 || s.Transport.Errors > 0 {
 		t.Errorf("the counters are %+v", s)
 	}
 }

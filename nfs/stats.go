@@ -1,8 +1,6 @@
 package nfs
 
 import (
-	"cmp"
-	"sync"
 	"sync/atomic"
 
 	"github.com/weft/weft/internal/serve"
@@ -18,70 +16,27 @@ type Stats struct {
 	// Transport is the sum over all RDMA connections.
 	Transport rpcrdma.Stats
 
-	// Repaired counts the READ replies whose attributes had to be fetched.
-	Repaired uint64
-
 	// Memory is how much of Options.Memory is taken now.
 	Memory int
+
+	// Repaired counts the READ replies whose attributes had to be fetched.
+	Repaired uint64
 }
 
 // accounts is the memory and the counters that a server's connections share.
 type accounts struct {
-	clients  serve.Counters
+	serve.Accounts[rpcrdma.Stats]
 	repaired atomic.Uint64
-
-	mu    sync.Mutex
-	pool  *rpcrdma.Pool
-	live  map[*rpcrdma.Conn]struct{}
-	ended rpcrdma.Stats
-}
-
-func (a *accounts) config(o *Options) rpcrdma.Config {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if a.pool == nil {
-		a.pool = rpcrdma.NewPool(cmp.Or(o.Memory, DefaultMemory))
-	}
-	return rpcrdma.Config{Binding: Binding{}, Credits: o.Credits, InlineSize: o.InlineSize, MaxMessage: maxMessage, Pool: a.pool}
-}
-
-// track counts c until the result is called.
-func (a *accounts) track(c *rpcrdma.Conn) (done func()) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if a.live == nil {
-		a.live = make(map[*rpcrdma.Conn]struct{})
-	}
-	a.live[c] = struct{}{}
-	return func() {
-		a.mu.Lock()
-		defer a.mu.Unlock()
-		delete(a.live, c)
-		add(&a.ended, c.Stats())
-	}
+	pool     atomic.Pointer[rpcrdma.Pool]
 }
 
 func (a *accounts) stats() Stats {
-	a.mu.Lock()
-	defer a.mu.Unlock()
 	s := Stats{
-		Clients: int(a.clients.Active.Load()), Accepted: a.clients.Accepted.Load(), Refused: a.clients.Refused.Load(),
-		Failed: a.clients.Failed.Load(), Transport: a.ended, Repaired: a.repaired.Load(),
+		Clients: int(a.Active.Load()), Accepted: a.Accepted.Load(), Refused: a.Refused.Load(), Failed: a.Failed.Load(),
+		Transport: a.Sum(), Repaired: a.repaired.Load(),
 	}
-	for c := range a.live {
-		add(&s.Transport, c.Stats())
-	}
-	if a.pool != nil {
-		s.Memory = a.pool.Size()
+	if pool := a.pool.Load(); pool != nil {
+		s.Memory = pool.Size()
 	}
 	return s
-}
-
-func add(sum *rpcrdma.Stats, s rpcrdma.Stats) {
-	sum.Calls += s.Calls
-	sum.Replies += s.Replies
-	sum.ChunkBytesIn += s.ChunkBytesIn
-	sum.ChunkBytesOut += s.ChunkBytesOut
-	sum.Errors += s.Errors
-	sum.Invalidations += s.Invalidations
 }

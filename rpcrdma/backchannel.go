@@ -43,7 +43,7 @@ func (c *Conn) writeCallback(xid uint32, call []byte) error {
 	switch b := &c.back; {
 	case c.link.SendErr() != nil:
 		return c.link.SendErr()
-	case c.arrivals.Len() >= c.cfg.Credits+backCredits+maxQueuedCallbacks:
+	case c.arrivals.Len() >= c.opt.Credits+backCredits+maxQueuedCallbacks:
 		return check.Invalid("too many backchannel calls, with nobody reading the replies")
 	case plainSize+len(call) > c.sendInline || b.queued.Len() == maxQueuedCallbacks:
 		c.transportErrors.Add(1)

@@ -34,7 +34,7 @@ func writeInPlace(c *Conn, ctx context.Context, message []byte) error { //nolint
 
 // echoOver returns a function that makes one call, with so many bytes each way.
 func echoOver(t testing.TB, p path, size int, write writer) func() {
-	client, server := p.pair(t, Config{Binding: testBinding{}})
+	client, server := p.pair(t, Options{Binding: testBinding{}})
 	call, reply := messagesOf(size)
 	ctx := context.Background() // the connections end at cleanup
 	go func() {

@@ -45,7 +45,7 @@ type subject struct {
 }
 
 func (c *Conn) subjectOf(call []byte) (s subject, arguments int) {
-	if c.cfg.Binding == nil {
+	if c.opt.Binding == nil {
 		return subject{}, 0
 	}
 	h, ok := xdr.ParseCall(call)
@@ -58,7 +58,7 @@ func (c *Conn) itemsOf(s subject, reply []byte, items []Item) []Item {
 	if !s.known || !ok {
 		return items[:0]
 	}
-	items = c.cfg.Binding.Results(s.Procedure, reply[start:], items[:0])
+	items = c.opt.Binding.Results(s.Procedure, reply[start:], items[:0])
 	for i := range items {
 		items[i].Offset += start
 	}

@@ -66,13 +66,13 @@ func (c *Conn) writeCall(ctx context.Context, xid uint32, d *draft) error {
 func (c *Conn) offerChunks(ctx context.Context, x *exchange, xid uint32, d *draft) error {
 	h := &x.header
 	h.reset()
-	h.xid, h.credits, h.proc = xid, uint32(c.cfg.Credits), procMessage
+	h.xid, h.credits, h.proc = xid, uint32(c.opt.Credits), procMessage
 	var (
 		plan      Plan
 		arguments int
 	)
 	if x.subject, arguments = c.subjectOf(d.data); x.subject.known {
-		plan = c.cfg.Binding.Arguments(x.subject.Procedure, d.data[arguments:])
+		plan = c.opt.Binding.Arguments(x.subject.Procedure, d.data[arguments:])
 	}
 	// A call's memory is taken before its reply's, or two callers could each hold
 	// what the other waits for.
@@ -94,7 +94,7 @@ func (c *Conn) offerChunks(ctx context.Context, x *exchange, xid uint32, d *draf
 	item := Item{Offset: arguments + plan.Argument.Offset, Length: plan.Argument.Length}
 	const segmentSize = 24
 	if item.Length <= 0 || item.Offset <= 0 || !item.within(len(d.data)) ||
-		len(x.wire)+segmentSize*(item.Length/c.cfg.maxSegment+1)+len(d.data)-xdr.Pad(item.Length) > c.sendInline {
+		len(x.wire)+segmentSize*(item.Length/c.opt.maxSegment+1)+len(d.data)-xdr.Pad(item.Length) > c.sendInline {
 		h.proc, item = procNoMessage, Item{Length: len(d.data)}
 	}
 	segments, err := c.expose(x, d.data[item.Offset:][:item.Length], rdma.AccessRemoteRead, nil)
@@ -109,7 +109,7 @@ func (c *Conn) offerChunks(ctx context.Context, x *exchange, xid uint32, d *draf
 // the rest of it then is, and otherwise a Reply chunk.
 func (c *Conn) offerReplyRoom(ctx context.Context, x *exchange, plan Plan) (err error) {
 	h := &x.header
-	size := c.cfg.MaxMessage
+	size := c.opt.MaxMessage
 	if plan.MaxResults > 0 && plan.MaxResults <= size-xdr.MaxReplyHeader {
 		size = plan.MaxResults + xdr.MaxReplyHeader
 	}
@@ -119,16 +119,16 @@ func (c *Conn) offerReplyRoom(ctx context.Context, x *exchange, plan Plan) (err 
 	const chunkSize, segmentSize = 8, 16
 	// A Write chunk lies between room for the bytes before and after it.
 	item, around := plan.MaxItem, size-plan.MaxItem
-	if size < c.cfg.MaxMessage && item > 0 && item <= plan.MaxResults && size+around <= c.cfg.MaxMessage &&
-		plainSize+chunkSize+segmentSize*(item/c.cfg.maxSegment+1)+around <= c.receiveInline {
-		if x.reply, err = c.largeMessage(ctx, c.cfg.Pool.replies, size+around); err == nil {
+	if size < c.opt.MaxMessage && item > 0 && item <= plan.MaxResults && size+around <= c.opt.MaxMessage &&
+		plainSize+chunkSize+segmentSize*(item/c.opt.maxSegment+1)+around <= c.receiveInline {
+		if x.reply, err = c.largeMessage(ctx, c.opt.Pool.replies, size+around); err == nil {
 			x.around = around
 			target := h.addWrite()
 			*target, err = c.expose(x, x.reply.data[around:][:item], rdma.AccessRemoteWrite, *target)
 		}
 		return err
 	}
-	if x.reply, err = c.largeMessage(ctx, c.cfg.Pool.replies, size); err == nil {
+	if x.reply, err = c.largeMessage(ctx, c.opt.Pool.replies, size); err == nil {
 		h.hasReply = true
 		h.reply, err = c.expose(x, x.reply.data, rdma.AccessRemoteWrite, h.reply)
 	}
@@ -145,8 +145,8 @@ func (c *Conn) expose(x *exchange, buf []byte, access rdma.Access, segments chun
 		return segments, err
 	}
 	x.regions = append(x.regions, region)
-	for at := 0; at < len(buf); at += c.cfg.maxSegment {
-		segments = append(segments, segment{region.Remote.Add(at), uint32(min(len(buf)-at, c.cfg.maxSegment))})
+	for at := 0; at < len(buf); at += c.opt.maxSegment {
+		segments = append(segments, segment{region.Remote.Add(at), uint32(min(len(buf)-at, c.opt.maxSegment))})
 	}
 	return segments, nil
 }
@@ -195,7 +195,7 @@ func (c *Conn) clientReceive(message []byte) error {
 		c.recycle(x)
 	}
 	delete(cl.inFlight, h.xid)
-	cl.granted = int(min(max(h.credits, 1), uint32(c.cfg.Credits)))
+	cl.granted = int(min(max(h.credits, 1), uint32(c.opt.Credits)))
 	c.replies.Add(1)
 	c.arrivals.Push(a)
 	return nil

@@ -3,11 +3,9 @@ package rpcrdma
 import (
 	"context"
 	"errors"
-	"io"
 	"net"
 	"sync/atomic"
 
-	"github.com/weft/weft/internal/addrs"
 	"github.com/weft/weft/internal/bulk"
 	"github.com/weft/weft/internal/check"
 	"github.com/weft/weft/internal/framed"
@@ -25,11 +23,9 @@ const maxUnread = 1024
 // A Conn is one end of an RPC connection. Its methods may be called concurrently.
 // Errors are *net.OpError values, but for io.EOF.
 type Conn struct {
-	link          *link.Link
-	cfg           Config
-	user          bulk.User
-	choice        auto.Choice
-	local, remote net.Addr
+	link *link.Link
+	opt  Options
+	user bulk.User
 
 	sendInline, receiveInline int
 	invalidate                bool // replies may invalidate a key
@@ -78,26 +74,24 @@ func (c *Conn) newExchange() *exchange {
 }
 
 func (c *Conn) recycle(x *exchange) {
-	if len(c.spare) <= c.cfg.Credits {
+	if len(c.spare) <= c.opt.Credits {
 		c.spare = append(c.spare, x)
 	}
 }
 
 // open prepares an endpoint that is not yet connected.
-func open(ep rdma.Endpoint, cfg Config) (*Conn, error) {
-	cfg.Credits = max(min(cfg.Credits, ep.Caps().ReceiveQueue-backCredits), 1)
-	l, err := link.Open(ep, cfg.link())
+func open(ep rdma.Endpoint, opt Options) (*Conn, error) {
+	opt.Credits = max(min(opt.Credits, ep.Caps().ReceiveQueue-backCredits), 1)
+	l, err := link.Open(ep, opt.link())
 	if err != nil {
 		return nil, err
 	}
-	c := &Conn{link: l, cfg: cfg, user: bulk.User{Endpoint: ep, Done: l.Done()}, back: backchannel{granted: 1}}
+	c := &Conn{link: l, opt: opt, user: bulk.User{Endpoint: ep, Done: l.Done()}, back: backchannel{granted: 1}}
 	c.readable = func() bool { return c.arrivals.Len() > 0 || c.closed }
 	return c, nil
 }
 
 func (c *Conn) start(mine, theirs offer) {
-	ep := c.link.Endpoint()
-	c.local, c.remote = addrs.Net(ep.LocalAddr()), addrs.Net(ep.RemoteAddr())
 	c.sendInline, c.receiveInline = min(mine.send, theirs.receive), min(mine.receive, theirs.send)
 	// Linux's server invalidates if the client offers it, without saying so itself.
 	c.invalidate = mine.invalidate && (theirs.invalidate || c.client != nil)
@@ -154,7 +148,7 @@ func (c *Conn) ReadMessage(ctx context.Context) (*Message, error) {
 			m, err = c.assembleReply(a)
 		}
 		if m != nil || err != nil {
-			return m, c.wrap("read", err)
+			return m, c.link.Wrap("read", err)
 		}
 	}
 }
@@ -169,7 +163,7 @@ func (c *Conn) nextArrival(ctx context.Context) (arrival, error) {
 	if err != nil {
 		return arrival{}, err
 	}
-	if c.arrivals.Len() >= maxUnread-c.cfg.Credits {
+	if c.arrivals.Len() >= maxUnread-c.opt.Credits {
 		defer c.link.Notify()
 	}
 	return c.arrivals.Pop(), nil
@@ -208,14 +202,7 @@ func (c *Conn) write(ctx context.Context, d draft) error {
 	default:
 		err = c.writeCallbackReply(ctx, xid, d.data)
 	}
-	return c.wrap("write", err)
-}
-
-func (c *Conn) wrap(op string, err error) error {
-	if err == nil || err == io.EOF {
-		return err
-	}
-	return &net.OpError{Op: op, Net: "rdma", Source: c.local, Addr: c.remote, Err: err}
+	return c.link.Wrap("write", err)
 }
 
 // Close frees blocked callers and ends the connection. It waits for at most
@@ -224,14 +211,14 @@ func (c *Conn) Close() error {
 	c.link.Lock()
 	defer c.link.Unlock()
 	if c.closed {
-		return c.wrap("close", net.ErrClosed)
+		return c.link.Wrap("close", net.ErrClosed)
 	}
 	c.closed = true
 	err := c.link.Close(linger)
 	for c.arrivals.Len() > 0 {
 		c.arrivals.Pop().release()
 	}
-	return c.wrap("close", err)
+	return c.link.Wrap("close", err)
 }
 
 func (a arrival) release() {
@@ -254,21 +241,28 @@ func (x *exchange) release() {
 }
 
 // LocalAddr returns a *net.TCPAddr, unless the connection came by a socket path or a GID.
-func (c *Conn) LocalAddr() net.Addr { return c.local }
+func (c *Conn) LocalAddr() net.Addr { return c.link.Local }
 
 // RemoteAddr is like LocalAddr.
-func (c *Conn) RemoteAddr() net.Addr { return c.remote }
+func (c *Conn) RemoteAddr() net.Addr { return c.link.Remote }
 
 // Provider returns the name of the provider that carries the connection.
-func (c *Conn) Provider() string { return c.choice.Provider }
+func (c *Conn) Provider() string { return c.link.Choice.Provider }
 
 // Choice also tells why each faster provider was passed over, on the side that dialled.
-func (c *Conn) Choice() auto.Choice { return c.choice }
+func (c *Conn) Choice() auto.Choice { return c.link.Choice }
 
 // Stream returns c as the TCP connection that would carry its messages, with RPC's
 // record marking. It takes c over: use only one of the two.
 func (c *Conn) Stream() net.Conn {
-	return framed.New(c, framed.Framing{LastBit: 1 << 31, Max: c.cfg.MaxMessage})
+	return framed.New(c, c.link.Wrap, framed.Framing{LastBit: 1 << 31, Max: c.opt.MaxMessage})
+}
+
+func stream(c *Conn, err error) (net.Conn, error) {
+	if err != nil {
+		return nil, err
+	}
+	return c.Stream(), nil
 }
 
 // Stats counts what a connection has done so far.
@@ -276,8 +270,8 @@ type Stats struct {
 	// Calls and Replies count messages of both directions.
 	Calls, Replies uint64
 
-	// ChunkBytesIn and ChunkBytesOut count what came and went by Read and Write.
-	ChunkBytesIn, ChunkBytesOut uint64
+	// ChunkBytesReceived and ChunkBytesSent count what came and went by Read and Write.
+	ChunkBytesReceived, ChunkBytesSent uint64
 
 	// Errors counts ERR_VERS and ERR_CHUNK, and backchannel calls that did not fit.
 	Errors uint64
@@ -290,7 +284,7 @@ type Stats struct {
 func (c *Conn) Stats() Stats {
 	return Stats{
 		Calls: c.calls.Load(), Replies: c.replies.Load(),
-		ChunkBytesIn: c.chunkBytesIn.Load(), ChunkBytesOut: c.chunkBytesOut.Load(),
+		ChunkBytesReceived: c.chunkBytesIn.Load(), ChunkBytesSent: c.chunkBytesOut.Load(),
 		Errors: c.transportErrors.Load(), Invalidations: c.invalidations.Load(),
 	}
 }

@@ -100,9 +100,9 @@ func converse(ctx context.Context, client, server *Conn, rng *rand.Rand, wrong f
 	return nil
 }
 
-func someConfig(rng *rand.Rand, binding Binding) Config {
+func someOptions(rng *rand.Rand, binding Binding) Options {
 	const largest = 80 << 10
-	return Config{
+	return Options{
 		Binding: binding, Credits: pick(rng, 0, 1, 2, 7), InlineSize: pick(rng, 0, 1024, 2048), MaxMessage: largest,
 		Pool: pick(rng, nil, NewPool(2*bulk.Size(largest))), maxSegment: pick(rng, 0, 0, 5001, 8192),
 	}
@@ -122,13 +122,13 @@ func TestPropertyEveryMessageArrivesUnchanged(t *testing.T) {
 			rng := rand.New(rand.NewPCG(seed, 0))
 			cut := pick(rng, 0, 0, 1+rng.IntN(150))
 			p := fakePath(t, rdmatest.FakeConfig{Seed: seed, Caps: rdmatest.DrawCaps(seed), CutAfter: cut})
-			client, server := p.connect(t, p.listen(t, someConfig(rng, testBinding{})), someConfig(rng, pick[Binding](rng, nil, testBinding{}, testBinding{})))
+			client, server := p.connect(t, p.listen(t, someOptions(rng, testBinding{})), someOptions(rng, pick[Binding](rng, nil, testBinding{}, testBinding{})))
 			if err := converse(patient(t), client, server, rng, reportTo(t)); err != nil && (cut == 0 || !errors.Is(err, syscall.ECONNRESET)) {
 				t.Fatal(err)
 			}
 			for _, c := range []*Conn{client, server} {
 				c.Close()
-				for _, half := range []*bulk.Pool{c.cfg.Pool.calls, c.cfg.Pool.replies} {
+				for _, half := range []*bulk.Pool{c.opt.Pool.calls, c.opt.Pool.replies} {
 					if n := half.Lent(); n != 0 {
 						t.Errorf("%d buffers were never given back", n)
 					}
@@ -146,7 +146,7 @@ func TestOnRealProviders(t *testing.T) {
 			leak.Check(t)
 			for seed := range uint64(5) {
 				rng := rand.New(rand.NewPCG(seed, 1))
-				client, server := p.connect(t, p.listen(t, someConfig(rng, testBinding{})), someConfig(rng, testBinding{}))
+				client, server := p.connect(t, p.listen(t, someOptions(rng, testBinding{})), someOptions(rng, testBinding{}))
 				must(t, converse(patient(t), client, server, rng, reportTo(t)))
 			}
 		})
@@ -154,7 +154,7 @@ func TestOnRealProviders(t *testing.T) {
 }
 
 func TestSizesAroundEveryLimit(t *testing.T) {
-	client, server := realPaths()[0].pair(t, Config{Binding: testBinding{}})
+	client, server := realPaths()[0].pair(t, Options{Binding: testBinding{}})
 	go serveAll(t.Context(), server) //nolint:errcheck // the client notices
 	exchange := func(xid uint32, s sizes) {
 		must(t, client.Write(patient(t), makeCall(xid, s, s)))
@@ -167,7 +167,7 @@ func TestSizesAroundEveryLimit(t *testing.T) {
 	for n := 1<<20 - 2; n <= 1<<20+2; n++ {
 		exchange(uint32(n), sizes{3, n, 3})
 	}
-	if s := server.Stats(); s.ChunkBytesIn < 5<<20 || s.ChunkBytesOut < 5<<20 || s.Invalidations == 0 || s != mirror(client.Stats()) {
+	if s := server.Stats(); s.ChunkBytesReceived < 5<<20 || s.ChunkBytesSent < 5<<20 || s.Invalidations == 0 || s != mirror(client.Stats()) {
 		t.Errorf("the server counts %+v, and the client %+v", s, client.Stats())
 	}
 	wantError(t, client.Write(t.Context(), makeCall(1, sizes{0, 1<<20 + 8<<10}, sizes{})), syscall.EMSGSIZE)
@@ -177,12 +177,12 @@ func TestSizesAroundEveryLimit(t *testing.T) {
 }
 
 func mirror(s Stats) Stats {
-	s.ChunkBytesIn, s.ChunkBytesOut = s.ChunkBytesOut, s.ChunkBytesIn
+	s.ChunkBytesReceived, s.ChunkBytesSent = s.ChunkBytesSent, s.ChunkBytesReceived
 	return s
 }
 
 func TestWhatCannotBeCarriedFailsOnlyThatCall(t *testing.T) {
-	client, server := fakePath(t, rdmatest.FakeConfig{}).pair(t, Config{Binding: testBinding{}})
+	client, server := fakePath(t, rdmatest.FakeConfig{}).pair(t, Options{Binding: testBinding{}})
 	ctx := patient(t)
 	for xid, offered := range []sizes{{}, {0, 5000}, {5000}} { // no chunk, a Write chunk and a Reply chunk
 		call := makeCall(uint32(xid), sizes{}, offered)
@@ -201,7 +201,7 @@ func TestWhatCannotBeCarriedFailsOnlyThatCall(t *testing.T) {
 }
 
 func TestCallsWaitForCredit(t *testing.T) {
-	client, server := fakePath(t, rdmatest.FakeConfig{}).pair(t, Config{Binding: testBinding{}, Credits: 3})
+	client, server := fakePath(t, rdmatest.FakeConfig{}).pair(t, Options{Binding: testBinding{}, Credits: 3})
 	ctx := patient(t)
 	call := func(xid uint32) []byte { return makeCall(xid, sizes{}, sizes{}) }
 	wantNoCredit := func() {
@@ -236,8 +236,8 @@ func TestCallsWaitForCredit(t *testing.T) {
 func TestManyClientsShareABoundedPool(t *testing.T) {
 	const clients, limit = 200, 8 << 20
 	p, pool := realPaths()[0], NewPool(limit)
-	ln := p.listen(t, Config{Binding: testBinding{}, Pool: pool})
-	clientConfig := Config{Binding: testBinding{}, Pool: NewPool(64 << 20)}
+	ln := p.listen(t, Options{Binding: testBinding{}, Pool: pool})
+	clientConfig := Options{Binding: testBinding{}, Pool: NewPool(64 << 20)}
 	size := sizes{0, 100_000}
 	var running sync.WaitGroup
 	ctx, start := patient(t), make(chan struct{})
@@ -282,10 +282,10 @@ func TestAllocationDoesNotGrowWithThePayload(t *testing.T) {
 	}
 }
 
-func TestConfigIsChecked(t *testing.T) {
-	for _, cfg := range []Config{{Credits: -1}, {Credits: 2000}, {InlineSize: 1500}, {MaxMessage: 100}, {Pool: NewPool(1 << 20)}, {Timeout: -1}} {
-		wantError(t, cfg.Validate(), syscall.EINVAL)
-		_, err := (&ListenConfig{Config: cfg}).Listen(t.Context(), "rdma", "127.0.0.1:0")
-		wantError(t, err, syscall.EINVAL)
+func TestOptionsAreChecked(t *testing.T) {
+	for _, opt := range []Options{{Credits: -1}, {Credits: 2000}, {InlineSize: 1500}, {MaxMessage: 100}, {Pool: NewPool(1 << 20)}, {PeerTimeout: -1}} {
+		wantError(t, opt.Validate(), rdma.ErrInvalid)
+		_, err := (&ListenConfig{Options: opt}).Listen(t.Context(), "rdma", "127.0.0.1:0")
+		wantError(t, err, rdma.ErrInvalid)
 	}
 }

@@ -37,14 +37,14 @@ func (c *Conn) callSize(h *header, inline int) (int, bool) {
 		around -= position - at
 		at, reads = position+(length+3)&^3, rest
 	}
-	return int(at + around), at+around <= int64(c.cfg.MaxMessage)
+	return int(at + around), at+around <= int64(c.opt.MaxMessage)
 }
 
 // fetchCall returns neither a message nor an error if it refused the call.
 func (c *Conn) fetchCall(ctx context.Context, a arrival) (*Message, error) {
 	x := a.exchange
 	size, _ := c.callSize(&x.header, len(a.inline.data))
-	m, err := c.largeMessage(ctx, c.cfg.Pool.calls, size)
+	m, err := c.largeMessage(ctx, c.opt.Pool.calls, size)
 	c.link.Lock()
 	defer c.link.Unlock()
 	if err != nil && ctx.Err() != nil && !c.closed {

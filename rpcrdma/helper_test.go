@@ -123,8 +123,8 @@ func fakePath(t testing.TB, cfg rdmatest.FakeConfig) path {
 	return path{"fake", []rdma.Provider{fake}}
 }
 
-func (p path) listen(t testing.TB, cfg Config) *Listener {
-	ln, err := (&ListenConfig{Config: cfg, Providers: p.providers}).Listen(t.Context(), p.network, "127.0.0.1:0")
+func (p path) listen(t testing.TB, opt Options) *Listener {
+	ln, err := (&ListenConfig{Options: opt, Providers: p.providers}).Listen(t.Context(), p.network, "127.0.0.1:0")
 	must(t, err)
 	t.Cleanup(func() { ln.Close() })
 	return ln
@@ -137,15 +137,15 @@ func acceptOne(t testing.TB, ln *Listener) *Conn {
 	return c
 }
 
-func (p path) connect(t testing.TB, ln *Listener, cfg Config) (client, server *Conn) {
-	client, err := (&Dialer{Config: cfg, Providers: p.providers}).DialConn(t.Context(), p.network, ln.Addr().String())
+func (p path) connect(t testing.TB, ln *Listener, opt Options) (client, server *Conn) {
+	client, err := (&Dialer{Options: opt, Providers: p.providers}).DialConn(t.Context(), p.network, ln.Addr().String())
 	must(t, err)
 	t.Cleanup(func() { client.Close() })
 	return client, acceptOne(t, ln)
 }
 
-func (p path) pair(t testing.TB, cfg Config) (client, server *Conn) {
-	return p.connect(t, p.listen(t, cfg), cfg)
+func (p path) pair(t testing.TB, opt Options) (client, server *Conn) {
+	return p.connect(t, p.listen(t, opt), opt)
 }
 
 func read(ctx context.Context, c *Conn) ([]byte, error) {

@@ -81,14 +81,14 @@ func (c *Conn) largeMessage(ctx context.Context, from *bulk.Pool, size int) (*Me
 // outgoing returns the pool for what this side writes.
 func (c *Conn) outgoing() *bulk.Pool {
 	if c.server != nil {
-		return c.cfg.Pool.replies
+		return c.opt.Pool.replies
 	}
-	return c.cfg.Pool.calls
+	return c.opt.Pool.calls
 }
 
 func (c *Conn) checkSize(size int) error {
-	if size < 0 || size > c.cfg.MaxMessage {
-		return fmt.Errorf("a message of %d bytes, where the limit is %d: %w", size, c.cfg.MaxMessage, syscall.EMSGSIZE)
+	if size < 0 || size > c.opt.MaxMessage {
+		return fmt.Errorf("a message of %d bytes, where the limit is %d: %w", size, c.opt.MaxMessage, syscall.EMSGSIZE)
 	}
 	return nil
 }
@@ -97,13 +97,13 @@ func (c *Conn) checkSize(size int) error {
 // WriteMessage, which then need not copy it. It may wait for the pool.
 func (c *Conn) NewMessage(ctx context.Context, size int) (*Message, error) {
 	if err := c.checkSize(size); err != nil {
-		return nil, c.wrap("write", err)
+		return nil, c.link.Wrap("write", err)
 	}
 	if size <= c.sendInline {
 		return smallMessage(size), nil
 	}
 	m, err := c.largeMessage(ctx, c.outgoing(), size)
-	return m, c.wrap("write", err)
+	return m, c.link.Wrap("write", err)
 }
 
 // A draft is a message being written: its bytes, and the Message that holds them, if any.

@@ -35,8 +35,8 @@ func (c *Conn) serverReceive(message []byte) error {
 		c.receiveCallbackReply(h, nil)
 	case err == nil && h.proc == procMessage && !h.hasChunks() && isRPC && direction == xdr.Reply && xid == h.xid:
 		c.receiveCallbackReply(h, payload)
-	case s.owed == c.cfg.Credits:
-		return check.Violation("the client exceeded its %d credits", c.cfg.Credits)
+	case s.owed == c.opt.Credits:
+		return check.Violation("the client exceeded its %d credits", c.opt.Credits)
 	default:
 		s.owed++
 		c.calls.Add(1)
@@ -85,7 +85,7 @@ func (c *Conn) adopt(x *exchange, call []byte) bool {
 func (c *Conn) sendRefusals() {
 	for s := c.server; s.refusals.Len() > 0 && c.link.CanSend(); {
 		r := s.refusals.Pop()
-		h := header{xid: r.xid, version: r.version, credits: uint32(c.cfg.Credits), proc: procError, code: r.code}
+		h := header{xid: r.xid, version: r.version, credits: uint32(c.opt.Credits), proc: procError, code: r.code}
 		s.owed--
 		c.transportErrors.Add(1)
 		_ = c.link.TrySend(&link.Message{Parts: [3][]byte{h.append(s.wire[:0])}}) // a failure ends the link

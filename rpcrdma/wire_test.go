@@ -48,8 +48,8 @@ func lenient() path {
 
 var bigQueues = rdma.Config{SendQueue: 256, ReceiveQueue: 64, Inline: 1 << 20}
 
-func rawClient(t testing.TB, p path, cfg Config, privateData []byte) (*raw, *Conn) {
-	ln := p.listen(t, cfg)
+func rawClient(t testing.TB, p path, opt Options, privateData []byte) (*raw, *Conn) {
+	ln := p.listen(t, opt)
 	ep, err := p.providers[0].Resolve(t.Context(), rdma.Route{Remote: rdma.AddrFrom(netip.MustParseAddrPort(ln.Addr().String()))}, bigQueues)
 	must(t, err)
 	r := newRaw(t, ep)
@@ -66,7 +66,7 @@ func rawServer(t testing.TB) (*raw, *Conn) {
 	defer ln.Close()
 	dialled := make(chan *Conn)
 	go func() {
-		c, _ := (&Dialer{Config: Config{Binding: testBinding{}}, Providers: p.providers}).DialConn(t.Context(), "rdma", ":1")
+		c, _ := (&Dialer{Options: Options{Binding: testBinding{}}, Providers: p.providers}).DialConn(t.Context(), "rdma", ":1")
 		dialled <- c
 	}()
 	request, err := ln.Next(patient(t))
@@ -126,7 +126,7 @@ func TestPrivateData(t *testing.T) {
 		{"\xf6\xab\x0e\x18\x01\x00\x01\xff", 8192, 2048},
 		{"pad\xf6\xab\x0e\x18\x01\x00\xff\x02", 3072, 8192},
 	} {
-		r, c := rawClient(t, lenient(), Config{InlineSize: 8192}, []byte(test.data))
+		r, c := rawClient(t, lenient(), Options{InlineSize: 8192}, []byte(test.data))
 		if c.sendInline != test.send || c.receiveInline != test.receive || !bytes.HasPrefix(r.offer, []byte("\xf6\xab\x0e\x18\x01\x00\x07\x07")) {
 			t.Errorf("%q: sends %d and receives %d, having offered %x", test.data, c.sendInline, c.receiveInline, r.offer)
 		}
@@ -135,7 +135,7 @@ func TestPrivateData(t *testing.T) {
 
 // Our own client never sends more than one chunk of a kind, but others may.
 func TestManyChunksOfManySegments(t *testing.T) {
-	r, server := rawClient(t, lenient(), Config{Binding: testBinding{every: true}}, nil)
+	r, server := rawClient(t, lenient(), Options{Binding: testBinding{every: true}}, nil)
 	call := makeCall(5, sizes{1501, 2000, 3}, sizes{})
 	const first, second = 56, 56 + 1504 + 4
 	reduced := slices.Concat(call[:first], call[first+1504:second], call[second+2000:])
@@ -171,7 +171,7 @@ func TestManyChunksOfManySegments(t *testing.T) {
 }
 
 func TestBadHeadersGetTheRFCsErrors(t *testing.T) {
-	r, server := rawClient(t, lenient(), Config{InlineSize: 32 << 10}, nil)
+	r, server := rawClient(t, lenient(), Options{InlineSize: 32 << 10}, nil)
 	call := makeCall(9, sizes{}, sizes{})
 	r.send(call, 9, 2, 1, 0, 0, 0, 0)
 	r.want(nil, 9, 2, 32, 4, errVers, 1, 1)
@@ -216,7 +216,7 @@ func TestWhatEndsAServersConnection(t *testing.T) {
 			r.send(nil, slices.Concat(words{1, 1, 1, 1}, r.readEntry(0, 60_000, 60_000), words{0, 0, 0})...)
 		},
 	} {
-		r, server := rawClient(t, lenient(), Config{Credits: 2}, nil)
+		r, server := rawClient(t, lenient(), Options{Credits: 2}, nil)
 		misbehave(r)
 		var err error
 		for ctx := patient(t); err == nil; {
@@ -268,7 +268,7 @@ func TestAClientThatStallsATransferIsDropped(t *testing.T) {
 	if p.network != "shm" {
 		t.Skip("needs shared memory")
 	}
-	ln := p.listen(t, Config{Timeout: 20 * time.Millisecond})
+	ln := p.listen(t, Options{PeerTimeout: 20 * time.Millisecond})
 	ep, err := auto.Providers()[0].Resolve(t.Context(), rdma.Route{Remote: rdma.AddrFrom(netip.MustParseAddrPort(ln.Addr().String()))}, bigQueues)
 	must(t, err)
 	defer ep.Close()
@@ -299,7 +299,7 @@ func FuzzPeer(f *testing.F) {
 	f.Add(append(xdr.Append(nil, 1, 1, 1, 0, 0, 1, 1, 0, 8, 0, 0, 0, 0), makeReply(1, sizes{0, 8})[:32]...))
 	f.Fuzz(func(t *testing.T, message []byte) {
 		message = message[:min(len(message), 4096)]
-		r, server := rawClient(t, lenient(), Config{Binding: testBinding{every: true}}, nil)
+		r, server := rawClient(t, lenient(), Options{Binding: testBinding{every: true}}, nil)
 		var h header
 		if payload, err := h.parse(message); err == nil && h.proc <= procNoMessage {
 			for i := range h.reads {

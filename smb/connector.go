@@ -26,23 +26,21 @@ type Connector struct {
 // Serve serves the clients of ln, and closes it. When ctx ends it gives the requests
 // in flight up to 5 seconds to finish, and returns nil.
 func (c *Connector) Serve(ctx context.Context, ln net.Listener) error {
-	if err := c.Options.validate(); err != nil {
-		ln.Close()
-		return err
+	if _, err := c.accounts.open(&c.Options); err != nil {
+		return serve.Abandon(ln, err)
 	}
-	c.accounts.open(&c.Options)
 	loop := newLoop[net.Conn](&c.Options, &c.accounts)
 	loop.Listener, loop.Accept, loop.Handle = ln, ln.Accept, c.handle
 	return loop.Run(ctx)
 }
 
 func (c *Connector) handle(drain, abort context.Context, client net.Conn) error {
-	dialer := smbdirect.Dialer{Config: c.Options.Transport, Providers: c.Options.Providers}
+	dialer := smbdirect.Dialer{Options: c.Options.Transport, Providers: c.Options.Providers}
 	server, err := dialer.DialConn(drain, cmp.Or(c.Network, "rdma"), c.Server)
 	if err != nil {
 		return err
 	}
-	defer c.accounts.track(server)()
+	defer c.accounts.Track(server)()
 	serve.Logger(c.Options.Log).Info("server reached", "client", client.RemoteAddr().String(), "provider", server.Choice().String())
 	o := &offload{pending: make(map[uint64]loan)}
 	o.init(server, newTCPConn(client), &c.accounts)

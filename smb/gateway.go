@@ -6,7 +6,7 @@ import (
 	"net"
 
 	"github.com/weft/weft/internal/accept"
-	"github.com/weft/weft/internal/addrs"
+	"github.com/weft/weft/internal/serve"
 	"github.com/weft/weft/smbdirect"
 )
 
@@ -24,23 +24,23 @@ type Gateway struct {
 	accounts accounts
 }
 
-// Listen listens at address, for Serve. It is as in [smbdirect.ListenConfig.Listen].
+// Listen listens at address, for Serve. It is as in [smbdirect.Listen].
 func (g *Gateway) Listen(ctx context.Context, network, address string) (*smbdirect.Listener, error) {
-	if err := g.Options.validate(); err != nil {
+	transport, err := g.accounts.open(&g.Options)
+	if err != nil {
 		return nil, accept.ListenError(network, address, err)
 	}
-	config := smbdirect.ListenConfig{
-		Config: g.Options.Transport, Providers: g.Options.Providers,
-		Admit:   func(peer net.Addr) error { return addrs.Admit(g.Options.Allow, peer) },
-		Refused: newLoop[*smbdirect.Conn](&g.Options, &g.accounts).Refuse,
-	}
+	loop := newLoop[*smbdirect.Conn](&g.Options, &g.accounts)
+	config := smbdirect.ListenConfig{Providers: g.Options.Providers, Admit: loop.Admit, Refused: loop.Refuse, Options: transport}
 	return config.Listen(ctx, network, address)
 }
 
 // Serve serves the clients of ln, which came from Listen, and closes it. When ctx
 // ends it gives the requests in flight up to 5 seconds to finish, and returns nil.
 func (g *Gateway) Serve(ctx context.Context, ln *smbdirect.Listener) error {
-	g.accounts.open(&g.Options)
+	if _, err := g.accounts.open(&g.Options); err != nil {
+		return serve.Abandon(ln, err)
+	}
 	loop := newLoop[*smbdirect.Conn](&g.Options, &g.accounts)
 	loop.Listener, loop.Handle = ln, g.handle
 	loop.Accept = func() (*smbdirect.Conn, error) { return ln.AcceptConn(context.Background()) }
@@ -48,7 +48,7 @@ func (g *Gateway) Serve(ctx context.Context, ln *smbdirect.Listener) error {
 }
 
 func (g *Gateway) handle(drain, abort context.Context, client *smbdirect.Conn) error {
-	defer g.accounts.track(client)()
+	defer g.accounts.Track(client)()
 	backend, err := (&net.Dialer{Timeout: dialTimeout}).DialContext(drain, "tcp", g.Backend)
 	if err != nil {
 		return fmt.Errorf("reaching the backend: %w", err)

@@ -178,7 +178,7 @@ func TestChainIsTransparent(t *testing.T) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			r := rand.New(rand.NewPCG(seed, 0))
 			options := fake(t, rdmatest.FakeConfig{Seed: seed, Caps: rdmatest.DrawCaps(seed)})
-			options.Memory, options.Transport = 2*bulk.Size(maxMessage), smbdirect.Config{Credits: 2 + r.IntN(2), MaxMessage: 128 << 10}
+			options.Memory, options.Transport = 2*bulk.Size(maxMessage), smbdirect.Options{Credits: 2 + r.IntN(2), MaxMessage: 128 << 10}
 			b, connector := newBench(t, options), &Connector{Options: Options{Memory: options.Memory}}
 			client, server, _ := b.chain(connector, 0x0311)
 			var id, direct uint64
@@ -216,7 +216,7 @@ func TestChainIsTransparent(t *testing.T) {
 					same(t, "a response", client.receive(), message)
 				}
 			}
-			if ours, theirs := connector.Stats(), b.gateway.Stats(); ours.DirectReadBytes != direct || theirs.Transport.WriteBytes != direct {
+			if ours, theirs := connector.Stats(), b.gateway.Stats(); ours.DirectReadBytes != direct || theirs.Transport.RemoteBytesWritten != direct {
 				t.Errorf("%d bytes should have been placed: %+v, %+v", direct, ours, theirs)
 			}
 			server.Close()
@@ -229,7 +229,7 @@ func TestChainIsTransparent(t *testing.T) {
 
 func TestConnectorLeavesAloneWhatItMust(t *testing.T) {
 	for dialect, flags := range map[uint32]uint32{0x0210: 0, 0x0311: flagSigned} {
-		b := newBench(t, Options{Transport: smbdirect.Config{MaxMessage: 128 << 10}})
+		b := newBench(t, Options{Transport: smbdirect.Options{MaxMessage: 128 << 10}})
 		client, server, connector := b.chain(new(Connector), dialect)
 		request := writeRequest(1, noise(100_000)).with(atFlags, flags)
 		client.send(request)

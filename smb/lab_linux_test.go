@@ -62,7 +62,7 @@ func fio(t *testing.T, dir string) {
 	must(t, os.Remove(sambaShare+"/fio")) // which also proves that it got there
 }
 
-func labGateway(t testing.TB, d lab.Device, transport smbdirect.Config) *Gateway {
+func labGateway(t testing.TB, d lab.Device, transport smbdirect.Options) *Gateway {
 	g := &Gateway{Backend: sambaAddress, Options: Options{Allow: everyone, Transport: transport}}
 	startGateway(t, g, facing(d), d.IP.String()+":5445")
 	return g
@@ -74,13 +74,13 @@ func TestLabMount(t *testing.T) {
 		// Linux fits its reads to its own largest message only when it signs.
 		for _, mode := range [][2]string{{"plain", ""}, {"signed", ",sign"}, {"encrypted", ",seal,rsize=131072"}} {
 			t.Run(mode[0], func(t *testing.T) {
-				g := labGateway(t, d, smbdirect.Config{})
+				g := labGateway(t, d, smbdirect.Options{})
 				dir := mount(t, d.IP.String(), "rdma"+mode[1])
 				roundTrip(t, dir, sambaShare, labSizes...)
 				fio(t, dir)
 				s := g.Stats()
 				t.Logf("%+v", s)
-				moved := min(s.Transport.ReadBytes, s.Transport.WriteBytes)
+				moved := min(s.Transport.RemoteBytesRead, s.Transport.RemoteBytesWritten)
 				if plain := mode[0] == "plain"; plain && (moved < 8<<20 || s.Transport.Invalidations == 0) || !plain && moved > 0 {
 					t.Error("only the plain mount should use RDMA Read, Write and invalidation")
 				}
@@ -95,7 +95,7 @@ func TestLabMount(t *testing.T) {
 func TestLabIdleWithFewCredits(t *testing.T) {
 	lab.Each(t, func(t *testing.T, d lab.Device) {
 		startSamba(t)
-		g := labGateway(t, d, smbdirect.Config{Credits: 3, MaxTransfer: 128 << 10, KeepAlive: 200 * time.Millisecond})
+		g := labGateway(t, d, smbdirect.Options{Credits: 3, MaxTransfer: 128 << 10, KeepAlive: 200 * time.Millisecond})
 		dir := mount(t, d.IP.String(), "rdma,seal") // MaxTransfer does what rsize would
 		// Each keepalive after the first proves that the one before was answered.
 		before := g.Stats().Transport.KeepAlives
@@ -223,7 +223,7 @@ func BenchmarkLabMount(b *testing.B) {
 	new(pace).measure(b, tcp)
 	for _, d := range devices {
 		b.Run("gateway/"+d.Name, func(b *testing.B) {
-			labGateway(b, d, smbdirect.Config{})
+			labGateway(b, d, smbdirect.Options{})
 			compare(b, d)
 		})
 	}

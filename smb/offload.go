@@ -65,7 +65,7 @@ func (o *offload) fetchRequest(ctx context.Context) (parcel, error) {
 	if err != nil {
 		return parcel{}, err
 	}
-	return o.fetchTCP(ctx, o.accounts.requests, size, false)
+	return o.fetchTCP(ctx, o.pools.requests, size, false)
 }
 
 // movable returns how much data of the request p should move by RDMA, if any.
@@ -118,7 +118,7 @@ func (o *offload) rewrite(ctx context.Context, out []byte, request *share, reads
 		room     []byte
 	)
 	if reads > 0 {
-		b, err := o.accounts.responses.Get(ctx, &o.user, reads, false)
+		b, err := o.pools.responses.Get(ctx, &o.user, reads, false)
 		if err != nil {
 			return nil, err
 		}

@@ -2,23 +2,19 @@ package smb
 
 import (
 	"cmp"
-	"fmt"
 	"log/slog"
 	"net/netip"
-	"sync"
-	"sync/atomic"
-	"syscall"
 
 	"github.com/weft/weft/internal/bulk"
+	"github.com/weft/weft/internal/check"
 	"github.com/weft/weft/internal/serve"
 	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/smbdirect"
 )
 
-// DefaultMemory is the default for Options.Memory.
-const DefaultMemory = 256 << 20
-
 const (
+	defaultMemory = 256 << 20
+
 	// maxMessage holds the largest READ or WRITE that Samba and Windows allow.
 	maxMessage  = 8<<20 + 8<<10
 	maxCompound = 1024
@@ -27,7 +23,8 @@ const (
 	maxDescriptors = 16 << 10
 )
 
-// Options is what a [Gateway] and a [Connector] have in common. Zero values work.
+// Options is what a [Gateway] and a [Connector] have in common. The zero value works.
+// A field that is out of range makes Listen or Serve fail with [rdma.ErrInvalid].
 type Options struct {
 	// Allow names the networks whose clients are let in, besides loopback. The
 	// server sees our address in place of theirs, so its own list cannot do this.
@@ -36,12 +33,12 @@ type Options struct {
 	// MaxClients bounds the connections served at once; 1024 by default.
 	MaxClients int
 
-	// Memory bounds the buffers for TCP messages and RDMA transfers, over all
-	// clients. It must be at least 17 MiB. At the limit, clients wait their turn.
+	// Memory bounds the buffers for TCP messages and RDMA transfers, over all clients:
+	// 256 MiB by default, and at least 17 MiB. At the limit, clients wait their turn.
 	Memory int
 
-	// Transport tunes each SMB Direct connection, which has a memory bound of its own.
-	Transport smbdirect.Config
+	// Transport tunes each RDMA connection, which has a memory bound of its own.
+	Transport smbdirect.Options
 
 	// Providers is as in [smbdirect.Dialer].
 	Providers []rdma.Provider
@@ -50,91 +47,26 @@ type Options struct {
 	Log *slog.Logger
 }
 
-func (o *Options) validate() error {
-	if need := 2 * bulk.Size(maxMessage); cmp.Or(o.Memory, DefaultMemory) < need {
-		return fmt.Errorf("a memory limit of %d bytes; the largest request and response need %d: %w", o.Memory, need, syscall.EINVAL)
+// pools have half of the memory each, so that requests waiting for a server cannot
+// keep out the responses that it is waiting to be rid of.
+type pools struct{ requests, responses *bulk.Pool }
+
+// open checks o, makes the pools if there are none, and returns the options of a connection.
+func (a *accounts) open(o *Options) (smbdirect.Options, error) {
+	t, half := o.Transport, cmp.Or(o.Memory, defaultMemory)/2
+	switch need := bulk.Size(maxMessage); {
+	case o.MaxClients < 0:
+		return t, check.Invalid("MaxClients is %d", o.MaxClients)
+	case half < need:
+		return t, check.Invalid("a memory limit of %d bytes; the largest request and response need %d", o.Memory, 2*need)
 	}
-	return o.Transport.Validate()
+	if err := t.Validate(); err != nil {
+		return t, err
+	}
+	a.pools.CompareAndSwap(nil, &pools{bulk.New(half), bulk.New(half)})
+	return t, nil
 }
 
 func newLoop[C serve.Client](o *Options, a *accounts) *serve.Loop[C] {
-	return &serve.Loop[C]{Allow: o.Allow, MaxClients: o.MaxClients, Log: o.Log, Counters: &a.clients}
-}
-
-// Stats counts what a [Gateway] or a [Connector] has done so far.
-type Stats struct {
-	// Clients is how many are connected now. Failed counts connections that ended in an error.
-	Clients                   int
-	Accepted, Refused, Failed uint64
-
-	// DirectReadBytes and DirectWriteBytes count the data of SMB READs and WRITEs
-	// that moved by RDMA: by Write for the first, and by Read for the second.
-	DirectReadBytes, DirectWriteBytes uint64
-
-	// Transport is the sum over all SMB Direct connections.
-	Transport smbdirect.Stats
-
-	// Memory is how much of Options.Memory is taken now.
-	Memory int
-}
-
-// accounts is the memory and the counters that a server's connections share.
-type accounts struct {
-	clients                 serve.Counters
-	directRead, directWrite atomic.Uint64
-
-	mu sync.Mutex
-	// Each has half of the memory, so that requests waiting for a server cannot
-	// keep out the responses that it is waiting to be rid of.
-	requests, responses *bulk.Pool
-	live                map[*smbdirect.Conn]struct{}
-	ended               smbdirect.Stats
-}
-
-func (a *accounts) open(o *Options) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if a.live == nil {
-		half := cmp.Or(o.Memory, DefaultMemory) / 2
-		a.requests, a.responses, a.live = bulk.New(half), bulk.New(half), make(map[*smbdirect.Conn]struct{})
-	}
-}
-
-// track counts c until the result is called.
-func (a *accounts) track(c *smbdirect.Conn) (done func()) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	a.live[c] = struct{}{}
-	return func() {
-		a.mu.Lock()
-		defer a.mu.Unlock()
-		delete(a.live, c)
-		add(&a.ended, c.Stats())
-	}
-}
-
-func (a *accounts) stats() Stats {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	s := Stats{
-		Clients: int(a.clients.Active.Load()), Accepted: a.clients.Accepted.Load(), Refused: a.clients.Refused.Load(),
-		Failed: a.clients.Failed.Load(), Transport: a.ended,
-		DirectReadBytes: a.directRead.Load(), DirectWriteBytes: a.directWrite.Load(),
-	}
-	for c := range a.live {
-		add(&s.Transport, c.Stats())
-	}
-	if a.live != nil {
-		s.Memory = a.requests.Size() + a.responses.Size()
-	}
-	return s
-}
-
-func add(sum *smbdirect.Stats, s smbdirect.Stats) {
-	sum.MessagesIn += s.MessagesIn
-	sum.MessagesOut += s.MessagesOut
-	sum.ReadBytes += s.ReadBytes
-	sum.WriteBytes += s.WriteBytes
-	sum.Invalidations += s.Invalidations
-	sum.KeepAlives += s.KeepAlives
+	return &serve.Loop[C]{Allow: o.Allow, MaxClients: o.MaxClients, Log: o.Log, Counters: &a.Counters}
 }

@@ -46,6 +46,7 @@ type relay struct {
 	tcp      *tcpConn
 	user     bulk.User
 	accounts *accounts
+	pools    *pools
 
 	transfers atomic.Int64  // RDMA requests that are not yet answered
 	activity  atomic.Uint64 // rises by one as a delivery begins
@@ -54,7 +55,7 @@ type relay struct {
 }
 
 func (r *relay) init(direct *smbdirect.Conn, tcp *tcpConn, a *accounts) {
-	r.rdma, r.tcp, r.accounts = direct, tcp, a
+	r.rdma, r.tcp, r.accounts, r.pools = direct, tcp, a, a.pools.Load()
 	r.user = bulk.User{Endpoint: direct, Done: direct.Done()}
 }
 

@@ -99,7 +99,7 @@ func (s *session) note(p packet) (*transfer, error) {
 
 // pullWrites puts the message together again, with data read from the client's memory.
 func (s *session) pullWrites(ctx context.Context, size int) (parcel, error) {
-	b, err := s.accounts.requests.Get(ctx, &s.user, size, true)
+	b, err := s.pools.requests.Get(ctx, &s.user, size, true)
 	if err != nil {
 		return parcel{}, err
 	}
@@ -138,7 +138,7 @@ func (s *session) fetchResponse(ctx context.Context) (parcel, error) {
 	if err != nil {
 		return parcel{}, err
 	}
-	return s.fetchTCP(ctx, s.accounts.responses, size, s.transfers.Load() > 0)
+	return s.fetchTCP(ctx, s.pools.responses, size, s.transfers.Load() > 0)
 }
 
 // deliverResponse writes the data of direct READs to the client's memory, and sends

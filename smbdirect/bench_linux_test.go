@@ -53,7 +53,7 @@ func overTCP(b *testing.B, request, response int) exchange {
 // overShm makes exchanges of whole messages. If move is not nil, the server also
 // calls it for 1 MiB of the client's memory.
 func overShm(b *testing.B, request, response int, move func(*Conn, rdma.Buffer, []Descriptor) error) exchange {
-	client, server := pair(b, "shm", nil, Config{}, Config{})
+	client, server := pair(b, "shm", nil, Options{}, Options{})
 	theirs, err := client.Register(noise(1<<20), rdma.AccessRemoteRead|rdma.AccessRemoteWrite)
 	must(b, err)
 	ours, err := server.Register(noise(1<<20), 0)

@@ -4,11 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"net"
 	"os"
 
-	"github.com/weft/weft/internal/addrs"
 	"github.com/weft/weft/internal/framed"
 	"github.com/weft/weft/internal/link"
 	"github.com/weft/weft/internal/ring"
@@ -19,13 +17,11 @@ import (
 // A Conn is one end of an SMB Direct connection. Its methods may be called
 // concurrently. Errors are *net.OpError values, but for io.EOF.
 type Conn struct {
-	link          *link.Link
-	cfg           Config
-	caps          rdma.Caps
-	choice        auto.Choice
-	local, remote net.Addr
-	mayRead       bool   // the peer serves RDMA Reads
-	limits        Limits // fixed once negotiated
+	link    *link.Link
+	opt     Options
+	caps    rdma.Caps
+	mayRead bool   // the peer serves RDMA Reads
+	limits  Limits // fixed once negotiated
 
 	// The link's lock guards the rest.
 	greeting   *Message // the peer's part of the negotiation
@@ -47,13 +43,13 @@ type Conn struct {
 }
 
 // open prepares an endpoint that is not yet connected.
-func open(ep rdma.Endpoint, cfg Config) (*Conn, error) {
-	cfg.Credits = max(min(cfg.Credits, ep.Caps().ReceiveQueue-1), minCredits)
-	l, err := link.Open(ep, cfg.link())
+func open(ep rdma.Endpoint, opt Options) (*Conn, error) {
+	opt.Credits = max(min(opt.Credits, ep.Caps().ReceiveQueue-1), minCredits)
+	l, err := link.Open(ep, opt.link())
 	if err != nil {
 		return nil, err
 	}
-	c := &Conn{link: l, cfg: cfg, caps: ep.Caps()}
+	c := &Conn{link: l, opt: opt, caps: ep.Caps()}
 	c.readable = func() bool { return c.unread.Len() > 0 || c.closed }
 	c.writable = func() bool { return c.closed || !c.out.owned && len(c.out.rest) == 0 && c.canSend() }
 	c.written = func() bool { return c.closed || len(c.out.rest) == 0 }
@@ -62,8 +58,6 @@ func open(ep rdma.Endpoint, cfg Config) (*Conn, error) {
 
 // start is for when the endpoint is connected.
 func (c *Conn) start(peer rdma.Params) {
-	ep := c.link.Endpoint()
-	c.local, c.remote = addrs.Net(ep.LocalAddr()), addrs.Net(ep.RemoteAddr())
 	c.mayRead = peer.ReadsIn > 0 && c.caps.ReadDepth > 0
 	c.link.Start((*events)(c))
 }
@@ -88,20 +82,13 @@ func (e *events) Ended() {
 	}
 }
 
-func (c *Conn) wrap(op string, err error) error {
-	if err == nil || err == io.EOF {
-		return err
-	}
-	return &net.OpError{Op: op, Net: "rdma", Source: c.local, Addr: c.remote, Err: err}
-}
-
 // Close frees blocked callers and ends the connection. It waits for at most
 // 5 seconds for what was written to leave.
 func (c *Conn) Close() error {
 	c.link.Lock()
 	defer c.link.Unlock()
 	if c.closed {
-		return c.wrap("close", net.ErrClosed)
+		return c.link.Wrap("close", net.ErrClosed)
 	}
 	c.closed = true
 	c.link.Notify()
@@ -117,7 +104,7 @@ func (c *Conn) Close() error {
 	for c.unread.Len() > 0 {
 		c.unread.Pop().Release()
 	}
-	return c.wrap("close", err)
+	return c.link.Wrap("close", err)
 }
 
 // Done is closed when the connection has ended, for whatever reason. ReadMessage
@@ -128,30 +115,37 @@ func (c *Conn) Done() <-chan struct{} { return c.link.Done() }
 func (c *Conn) Limits() Limits { return c.limits }
 
 // LocalAddr returns a *net.TCPAddr, unless the connection came by a socket path or a GID.
-func (c *Conn) LocalAddr() net.Addr { return c.local }
+func (c *Conn) LocalAddr() net.Addr { return c.link.Local }
 
 // RemoteAddr is like LocalAddr.
-func (c *Conn) RemoteAddr() net.Addr { return c.remote }
+func (c *Conn) RemoteAddr() net.Addr { return c.link.Remote }
 
 // Provider returns the name of the provider that carries the connection.
-func (c *Conn) Provider() string { return c.choice.Provider }
+func (c *Conn) Provider() string { return c.link.Choice.Provider }
 
 // Choice also tells why each faster provider was passed over, on the side that dialled.
-func (c *Conn) Choice() auto.Choice { return c.choice }
+func (c *Conn) Choice() auto.Choice { return c.link.Choice }
 
 // Stream returns c as the TCP connection that would carry its messages, each behind
 // a four-byte length. It takes c over: use only one of the two. A message above
 // Limits.SendMessage fails with EMSGSIZE.
 func (c *Conn) Stream() net.Conn {
-	return framed.New(c, framed.Framing{Max: c.limits.SendMessage})
+	return framed.New(c, c.link.Wrap, framed.Framing{Max: c.limits.SendMessage})
+}
+
+func stream(c *Conn, err error) (net.Conn, error) {
+	if err != nil {
+		return nil, err
+	}
+	return c.Stream(), nil
 }
 
 // Stats counts what a connection has done so far.
 type Stats struct {
-	MessagesIn, MessagesOut uint64
+	MessagesReceived, MessagesSent uint64
 
-	// ReadBytes and WriteBytes count what this side moved by RDMA Read and Write.
-	ReadBytes, WriteBytes uint64
+	// RemoteBytesRead and RemoteBytesWritten count what this side moved by RDMA Read and Write.
+	RemoteBytesRead, RemoteBytesWritten uint64
 
 	// Invalidations counts the messages, of both directions, that invalidated a token.
 	Invalidations uint64

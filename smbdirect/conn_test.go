@@ -58,7 +58,7 @@ func TestFloodWithFewCredits(t *testing.T) {
 	for seed := range uint64(60) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			r := rand.New(rand.NewPCG(seed, 0))
-			draw := func() Config { return Config{Credits: 2 + r.IntN(2), FragmentSize: minReceiveSize + r.IntN(400)} }
+			draw := func() Options { return Options{Credits: 2 + r.IntN(2), FragmentSize: minReceiveSize + r.IntN(400)} }
 			a, b := pair(t, "rdma", newFake(t, rdmatest.FakeConfig{Seed: seed, Caps: rdmatest.DrawCaps(seed)}), draw(), draw())
 			sizes := make([]int, 40)
 			for i := range sizes {
@@ -84,7 +84,7 @@ func TestGrantsDoNotEchoForEver(t *testing.T) {
 func TestSizesAroundLimits(t *testing.T) {
 	leak.Check(t)
 	for _, network := range hostNetworks() {
-		a, b := pair(t, network, nil, Config{}, Config{})
+		a, b := pair(t, network, nil, Options{}, Options{})
 		sizes := []int{defaultMaxMessage}
 		for _, limit := range []int{2, smallestBuffer, defaultFragmentSize - dataOffset, smallMessage, 44 << 10, defaultCredits * (defaultFragmentSize - dataOffset)} {
 			sizes = append(sizes, limit-1, limit, limit+1)
@@ -99,13 +99,13 @@ func TestSizesAroundLimits(t *testing.T) {
 }
 
 func TestSlowReaderBoundsMemoryAndStillWrites(t *testing.T) {
-	cfg := Config{Credits: 4, MaxMessage: minFragmentedSize}
+	cfg := Options{Credits: 4, MaxMessage: minFragmentedSize}
 	a, b := pair(t, "rdma", newFake(t, rdmatest.FakeConfig{}), cfg, cfg)
 	message, sent := noise(100_000), 0
 	for ; sent < 100; sent++ { // until a Write is cut short, and the next sends nothing
 		ctx, cancel := context.WithTimeout(bounded(t), 100*time.Millisecond)
 		err := a.Write(ctx, message)
-		if cancel(); err != nil && b.Stats().MessagesIn >= readAhead/minFragmentedSize {
+		if cancel(); err != nil && b.Stats().MessagesReceived >= readAhead/minFragmentedSize {
 			break
 		} else if err != nil {
 			sent--
@@ -134,7 +134,7 @@ func TestUnevenDescriptorsAndInvalidation(t *testing.T) {
 			if network == "fake" {
 				providers = newFake(t, rdmatest.FakeConfig{})
 			}
-			client, server := pair(t, network, providers, Config{}, Config{})
+			client, server := pair(t, network, providers, Options{}, Options{})
 			access := rdma.AccessRemoteRead | rdma.AccessRemoteWrite
 			if client.Limits().Invalidate {
 				access |= rdma.AccessRemoteInvalidate
@@ -174,7 +174,7 @@ func TestUnevenDescriptorsAndInvalidation(t *testing.T) {
 func TestCutFreesEveryCaller(t *testing.T) {
 	leak.Check(t)
 	for seed := range uint64(20) {
-		cfg := Config{Credits: 3, FragmentSize: 256}
+		cfg := Options{Credits: 3, FragmentSize: 256}
 		a, b := pair(t, "rdma", newFake(t, rdmatest.FakeConfig{Seed: seed, CutAfter: 20 + int(seed)}), cfg, cfg)
 		if err := a.Write(bounded(t), noise(100_000)); !errors.Is(err, syscall.ECONNRESET) {
 			t.Errorf("seed %d: Write: %v", seed, err)
@@ -190,7 +190,7 @@ func TestMessagesAllocateNothing(t *testing.T) {
 		t.Skip("the race detector empties pools")
 	}
 	for _, network := range hostNetworks() {
-		a, b := pair(t, network, nil, Config{}, Config{})
+		a, b := pair(t, network, nil, Options{}, Options{})
 		message := noise(20_000)
 		theirs, err := a.Register(message, rdma.AccessRemoteRead)
 		must(t, err)

@@ -36,7 +36,7 @@ func (k *credits) receive(f *fragment, limit int) error {
 // requested is how many credits to ask for, however few we give. Linux's client posts
 // receives only up to about this number and frees none until it has a whole message,
 // so asking for fewer than its 255 would stall a long one.
-func (c *Conn) requested() uint16 { return uint16(max(c.cfg.Credits, 255)) }
+func (c *Conn) requested() uint16 { return uint16(max(c.opt.Credits, 255)) }
 
 // low reports whether a grant is worth a message of its own. One such message never
 // makes the peer's answer true in turn.
@@ -56,7 +56,7 @@ func (c *Conn) grant() int {
 	return n
 }
 
-func (c *Conn) full() bool { return c.backlog >= readAhead+c.cfg.MaxMessage }
+func (c *Conn) full() bool { return c.backlog >= readAhead+c.opt.MaxMessage }
 
 func (c *Conn) canSend() bool {
 	return (c.credits.ours > 1 || c.credits.ours == 1 && !c.full()) && c.link.CanSend()

@@ -3,73 +3,77 @@ package smbdirect
 import (
 	"context"
 	"net"
+	"time"
 
-	"github.com/weft/weft/internal/addrs"
+	"github.com/weft/weft/internal/link"
 	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/rdma/auto"
 )
 
-// A Dialer holds the options for connecting. The zero value works.
+// A Dialer holds the options for connecting. The zero value works, and its methods
+// may be called concurrently.
 type Dialer struct {
-	Config Config
+	// Timeout bounds a dial, as in net.Dialer. Even without it, a peer that is
+	// reached but does not answer is given up on.
+	Timeout time.Duration
 
 	// LocalAddr is the source: a *net.TCPAddr, a *net.IPAddr or an [rdma.Addr].
 	LocalAddr net.Addr
 
-	// Providers is as in [auto.Dialer].
+	// Resolver and Providers are as in [auto.Dialer].
+	Resolver  *net.Resolver
 	Providers []rdma.Provider
+
+	Options Options
 }
 
-// DialConn connects to a server and negotiates. Package auto lists the networks and
-// addresses, and the port may be left out. The context bounds only the dial.
-func (d *Dialer) DialConn(ctx context.Context, network, address string) (*Conn, error) {
-	c, err := d.dial(ctx, place{network, address, d.Providers}.forDialling())
-	if err != nil {
-		return nil, &net.OpError{Op: "dial", Net: network, Source: d.LocalAddr, Addr: addrs.Given{Net: network, Address: address}, Err: err}
-	}
-	return c, nil
+// Dial connects to a server. Package auto lists the networks and addresses,
+// and the port may be left out.
+func Dial(network, address string) (*Conn, error) {
+	return new(Dialer).DialConn(context.Background(), network, address)
 }
 
 // DialContext is DialConn and then [Conn.Stream].
 func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
-	c, err := d.DialConn(ctx, network, address)
-	if err != nil {
-		return nil, err
-	}
-	return c.Stream(), nil
+	return stream(d.DialConn(ctx, network, address))
 }
 
-func (d *Dialer) dial(ctx context.Context, to place) (*Conn, error) {
-	cfg, err := d.Config.resolve()
-	if err != nil {
-		return nil, err
-	}
-	local, err := addrs.Source(d.LocalAddr)
-	if err != nil {
-		return nil, err
-	}
-	var c *Conn
-	dialer := auto.Dialer{Providers: to.providers, Route: rdma.Route{Local: local}, Config: cfg.link().Endpoint()}
-	_, choice, err := dialer.Dial(ctx, to.network, to.address, func(ctx context.Context, ep rdma.Outgoing) (err error) {
-		if c, err = open(ep, cfg); err != nil {
+// DialConn is [Dial] with options. The context bounds only the dial, which includes
+// the negotiation.
+func (d *Dialer) DialConn(ctx context.Context, network, address string) (*Conn, error) {
+	to := place{network, address, d.Providers}.forDialling()
+	common := link.Dialer{Timeout: d.Timeout, LocalAddr: d.LocalAddr, Resolver: d.Resolver, Providers: to.providers}
+	return link.Dial(ctx, common, network, address, func(ctx context.Context, dialer auto.Dialer) (c *Conn, err error) {
+		opt, err := d.Options.resolve()
+		if err != nil {
+			return nil, err
+		}
+		dialer.Config = opt.link().Endpoint()
+		_, choice, err := dialer.Dial(ctx, to.network, to.address, func(ctx context.Context, ep rdma.Outgoing) (err error) {
+			c, err = connect(ctx, ep, opt)
 			return err
+		})
+		if err != nil {
+			return nil, err
 		}
-		mine := rdma.Params{ReadsIn: c.caps.ReadDepth, ReadsOut: c.caps.ReadDepth}
-		if isIWARP(c.caps) {
-			mine.PrivateData = readDepths(mine.ReadsIn, mine.ReadsOut)
-		}
-		theirs, err := ep.Connect(ctx, mine)
-		if err == nil {
-			c.start(theirs)
-		}
-		return err
+		c.link.Network, c.link.Choice = network, choice
+		return c, c.negotiate(ctx, opt.PeerTimeout, c.request)
 	})
+}
+
+func connect(ctx context.Context, ep rdma.Outgoing, opt Options) (*Conn, error) {
+	c, err := open(ep, opt)
 	if err != nil {
 		return nil, err
 	}
-	c.choice = choice
-	if err := c.negotiate(ctx, cfg.Timeout, c.request); err != nil {
+	mine := rdma.Params{ReadsIn: c.caps.ReadDepth, ReadsOut: c.caps.ReadDepth}
+	if isIWARP(c.caps) {
+		mine.PrivateData = readDepths(mine.ReadsIn, mine.ReadsOut)
+	}
+	theirs, err := ep.Connect(ctx, mine)
+	if err != nil {
 		return nil, err
 	}
+	c.start(theirs)
 	return c, nil
 }

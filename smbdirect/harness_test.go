@@ -57,10 +57,10 @@ func listen(t testing.TB, network string, lc ListenConfig) *Listener {
 	return ln
 }
 
-func pair(t testing.TB, network string, providers []rdma.Provider, dialling, listening Config) (client, server *Conn) {
+func pair(t testing.TB, network string, providers []rdma.Provider, dialling, listening Options) (client, server *Conn) {
 	t.Helper()
-	ln := listen(t, network, ListenConfig{Config: listening, Providers: providers})
-	client, err := (&Dialer{Config: dialling, Providers: providers}).DialConn(bounded(t), network, ln.Addr().String())
+	ln := listen(t, network, ListenConfig{Options: listening, Providers: providers})
+	client, err := (&Dialer{Options: dialling, Providers: providers}).DialConn(bounded(t), network, ln.Addr().String())
 	must(t, err)
 	t.Cleanup(func() { client.Close() })
 	server, err = ln.AcceptConn(bounded(t))
@@ -140,9 +140,9 @@ func (p *rawPeer) nextFragment(t *testing.T) fragment {
 // windows is the offer that the specification gives for Windows.
 var windows = offer{minVersion: version, maxVersion: version, requested: 255, preferredSend: 1364, maxReceive: 2048, maxFragmented: 1 << 20}
 
-func rawPair(t *testing.T, cfg Config) (*rawPeer, *Conn) {
+func rawPair(t *testing.T, opt Options) (*rawPeer, *Conn) {
 	providers := newFake(t, rdmatest.FakeConfig{})
-	ln := listen(t, "rdma", ListenConfig{Config: cfg, Providers: providers})
+	ln := listen(t, "rdma", ListenConfig{Options: opt, Providers: providers})
 	p := dialRaw(t, providers, ln)
 	p.send(windows.encodeRequest())
 	p.next(t)

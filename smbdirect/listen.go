@@ -1,20 +1,22 @@
 package smbdirect
 
 import (
+	"cmp"
 	"context"
 	"net"
 
 	"github.com/weft/weft/internal/accept"
+	"github.com/weft/weft/internal/link"
 	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/rdma/auto"
 )
 
-// backlog is low because each waiting connection holds its receive buffers.
-const backlog = 64
-
 // ListenConfig holds the options for listening. The zero value works.
 type ListenConfig struct {
-	Config Config
+	// Backlog bounds the connections that are being made or not yet accepted: 64 by
+	// default, since each holds its buffers, and at most 65536. Further diallers wait
+	// for a place. A handshake that has taken over 250 ms gives its place to them.
+	Backlog int
 
 	// Providers is as in [auto.ListenConfig].
 	Providers []rdma.Provider
@@ -24,26 +26,34 @@ type ListenConfig struct {
 
 	// Refused, if not nil, is told of each request that was turned down, and why.
 	Refused func(peer net.Addr, err error)
+
+	Options Options
 }
 
-// A Listener accepts clients. It implements net.Listener.
+// A Listener accepts clients from every provider that it could listen on. It
+// implements net.Listener, and its methods may be called concurrently.
 type Listener struct{ queue *accept.Queue[*Conn] }
 
 var _ net.Listener = (*Listener)(nil)
 
 // Listen listens at address. Package auto lists the networks and addresses, and the
-// port may be left out. The context bounds only this call.
+// port may be left out.
+func Listen(network, address string) (*Listener, error) {
+	return new(ListenConfig).Listen(context.Background(), network, address)
+}
+
+// Listen is the function [Listen] with options. The context bounds only this call.
 func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (*Listener, error) {
-	cfg, err := lc.Config.resolve()
+	opt, err := lc.Options.resolve()
 	if err != nil {
 		return nil, accept.ListenError(network, address, err)
 	}
 	at := place{network, address, lc.Providers}.forListening()
 	queue, err := accept.Listen(ctx, at.network, at.address, accept.Config[*Conn]{
 		ListenConfig: auto.ListenConfig{Providers: at.providers},
-		Backlog:      backlog, Admit: lc.Admit, Refused: lc.Refused,
+		Backlog:      cmp.Or(lc.Backlog, link.Backlog), Admit: lc.Admit, Refused: lc.Refused,
 		Handshake: func(ctx context.Context, request rdma.Request) (*Conn, error) {
-			return acceptRequest(ctx, request, cfg)
+			return acceptRequest(ctx, network, request, opt)
 		},
 		Drop: func(c *Conn) { c.Close() },
 	})
@@ -57,13 +67,7 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (*L
 func (l *Listener) AcceptConn(ctx context.Context) (*Conn, error) { return l.queue.Accept(ctx) }
 
 // Accept is AcceptConn and then [Conn.Stream].
-func (l *Listener) Accept() (net.Conn, error) {
-	c, err := l.AcceptConn(context.Background())
-	if err != nil {
-		return nil, err
-	}
-	return c.Stream(), nil
-}
+func (l *Listener) Accept() (net.Conn, error) { return stream(l.AcceptConn(context.Background())) }
 
 // Addr returns the address listened on.
 func (l *Listener) Addr() net.Addr { return l.queue.Addr() }
@@ -72,32 +76,25 @@ func (l *Listener) Addr() net.Addr { return l.queue.Addr() }
 // the others do not.
 func (l *Listener) Providers() (listening []string, skipped []auto.Skip) { return l.queue.Providers() }
 
-// Close frees the port. Connections that were accepted live on.
+// Close frees the port and blocked callers, and closes the connections that were
+// not accepted. Those that were live on.
 func (l *Listener) Close() error { return l.queue.Close() }
 
-func acceptRequest(ctx context.Context, request rdma.Request, cfg Config) (*Conn, error) {
-	ep, err := request.Open(cfg.link().Endpoint())
+func acceptRequest(ctx context.Context, network string, request rdma.Request, opt Options) (c *Conn, err error) {
+	theirs := request.Params()
+	err = link.Accept(ctx, request, opt.link(), func(ep rdma.Endpoint) (mine rdma.Params, err error) {
+		depth := ep.Caps().ReadDepth
+		mine = rdma.Params{ReadsIn: min(theirs.ReadsOut, depth), ReadsOut: min(theirs.ReadsIn, depth)}
+		if isIWARP(ep.Caps()) && len(theirs.PrivateData) > 0 {
+			mine.PrivateData = readDepths(mine.ReadsIn, mine.ReadsOut)
+		}
+		c, err = open(ep, opt)
+		return mine, err
+	})
 	if err != nil {
-		_ = request.Reject(nil) // the dialler may have left already
 		return nil, err
 	}
-	theirs, depth := request.Params(), ep.Caps().ReadDepth
-	mine := rdma.Params{ReadsIn: min(theirs.ReadsOut, depth), ReadsOut: min(theirs.ReadsIn, depth)}
-	if isIWARP(ep.Caps()) && len(theirs.PrivateData) > 0 {
-		mine.PrivateData = readDepths(mine.ReadsIn, mine.ReadsOut)
-	}
-	c, err := open(ep, cfg)
-	if err == nil {
-		err = request.Accept(ctx, mine)
-	}
-	if err != nil {
-		ep.Close()
-		return nil, err
-	}
-	c.choice = auto.Choice{Provider: request.Provider()}
+	c.link.Network, c.link.Choice = network, auto.Choice{Provider: request.Provider()}
 	c.start(theirs)
-	if err := c.negotiate(ctx, min(cfg.Timeout, negotiateTimeout), c.respond); err != nil {
-		return nil, err
-	}
-	return c, nil
+	return c, c.negotiate(ctx, min(opt.PeerTimeout, negotiateTimeout), c.respond)
 }

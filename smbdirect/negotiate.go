@@ -53,30 +53,30 @@ func (c *Conn) sendGreeting(b []byte) error {
 func (c *Conn) offer(send, receive int) offer {
 	return offer{
 		minVersion: version, maxVersion: version, requested: c.requested(),
-		preferredSend: uint32(send), maxReceive: uint32(receive), maxFragmented: uint32(c.cfg.MaxMessage),
+		preferredSend: uint32(send), maxReceive: uint32(receive), maxFragmented: uint32(c.opt.MaxMessage),
 	}
 }
 
 func (c *Conn) agree(theirs offer, maxTransfer uint32) {
 	atMost := func(ours int, theirs uint32) int { return int(min(uint32(ours), theirs)) }
 	c.limits = Limits{
-		SendMessage: atMost(maxMaxMessage, theirs.maxFragmented), ReceiveMessage: c.cfg.MaxMessage,
-		SendFragment:    atMost(c.cfg.FragmentSize, theirs.maxReceive),
-		ReceiveFragment: max(atMost(c.cfg.FragmentSize, theirs.preferredSend), minReceiveSize),
-		Transfer:        atMost(c.cfg.MaxTransfer, maxTransfer), Invalidate: c.caps.Invalidate,
+		SendMessage: atMost(maxMaxMessage, theirs.maxFragmented), ReceiveMessage: c.opt.MaxMessage,
+		SendFragment:    atMost(c.opt.FragmentSize, theirs.maxReceive),
+		ReceiveFragment: max(atMost(c.opt.FragmentSize, theirs.preferredSend), minReceiveSize),
+		Transfer:        atMost(c.opt.MaxTransfer, maxTransfer), Invalidate: c.caps.Invalidate,
 	}
-	c.credits.ask(theirs.requested, c.cfg.Credits)
+	c.credits.ask(theirs.requested, c.opt.Credits)
 }
 
 // request is the dialler's role. It speaks first, as iWARP demands.
 func (c *Conn) request(ctx context.Context) error {
-	if err := c.sendGreeting(c.offer(c.cfg.FragmentSize, c.cfg.FragmentSize).encodeRequest()); err != nil {
+	if err := c.sendGreeting(c.offer(c.opt.FragmentSize, c.opt.FragmentSize).encodeRequest()); err != nil {
 		return err
 	}
 	if err := c.link.Wait(ctx, c.greeted); err != nil {
 		return err
 	}
-	r, err := parseResponse(c.greeting.data, c.cfg.FragmentSize)
+	r, err := parseResponse(c.greeting.data, c.opt.FragmentSize)
 	if err != nil {
 		return err
 	}

@@ -54,7 +54,7 @@ func TestBadRequestGetsFailureReply(t *testing.T) {
 func TestSilentPeerIsDropped(t *testing.T) {
 	providers, refusals := newFake(t, rdmatest.FakeConfig{}), make(chan error, 1)
 	dialRaw(t, providers, listen(t, "rdma", ListenConfig{
-		Config: Config{Timeout: 20 * time.Millisecond}, Providers: providers, Refused: func(_ net.Addr, err error) { refusals <- err },
+		Options: Options{PeerTimeout: 20 * time.Millisecond}, Providers: providers, Refused: func(_ net.Addr, err error) { refusals <- err },
 	}))
 	wantError(t, <-refusals, os.ErrDeadlineExceeded, "did not negotiate")
 }
@@ -107,7 +107,7 @@ func TestBadFragmentLosesNothingDelivered(t *testing.T) {
 		"granted 80000":       {generous, generous},
 		"without credit":      {begun, patch(begun, 8, 8), patch(begun, 8, 7), patch(begun, 8, 6)},
 	} {
-		p, c := rawPair(t, Config{Credits: 4})
+		p, c := rawPair(t, Options{Credits: 4})
 		p.send(append([][]byte{plain}, messages...)...)
 		<-c.Done()
 		must(t, expect(bounded(t), c, []byte("hello")))
@@ -117,7 +117,7 @@ func TestBadFragmentLosesNothingDelivered(t *testing.T) {
 }
 
 func TestEmptyAmongFragments(t *testing.T) {
-	p, c := rawPair(t, Config{FragmentSize: 128})
+	p, c := rawPair(t, Options{FragmentSize: 128})
 	p.send(
 		fragment{requested: 9, remaining: 2, data: []byte("ab")}.encode(), fragment{requested: 9}.encode(),
 		fragment{requested: 9, data: []byte("cd")}.encode(),
@@ -144,7 +144,7 @@ func TestEmptyAmongFragments(t *testing.T) {
 }
 
 func TestKeepAlive(t *testing.T) {
-	a, b := pair(t, "rdma", newFake(t, rdmatest.FakeConfig{}), Config{KeepAlive: 5 * time.Millisecond, Credits: 2}, Config{Credits: 2})
+	a, b := pair(t, "rdma", newFake(t, rdmatest.FakeConfig{}), Options{KeepAlive: 5 * time.Millisecond, Credits: 2}, Options{Credits: 2})
 	for ctx := bounded(t); a.Stats().KeepAlives < 8; time.Sleep(time.Millisecond) {
 		must(t, ctx.Err())
 	}
@@ -152,9 +152,9 @@ func TestKeepAlive(t *testing.T) {
 }
 
 func TestTimers(t *testing.T) {
-	p, c := rawPair(t, Config{KeepAlive: 100 * time.Millisecond, Timeout: 500 * time.Millisecond})
+	p, c := rawPair(t, Options{KeepAlive: 100 * time.Millisecond, PeerTimeout: 500 * time.Millisecond})
 	p.send(fragment{requested: 255, granted: 9}.encode())
-	_, starved := rawPair(t, Config{Timeout: 500 * time.Millisecond})
+	_, starved := rawPair(t, Options{PeerTimeout: 500 * time.Millisecond})
 	wantError(t, starved.Write(bounded(t), []byte{1}), os.ErrDeadlineExceeded, "granted no credit")
 	if f := p.nextFragment(t); f.flags != flagResponseRequested {
 		t.Errorf("the keepalive is %+v", f)

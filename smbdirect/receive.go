@@ -15,7 +15,7 @@ func (c *Conn) receive(b []byte, invalidated uint32) error {
 	}
 	f, err := parseFragment(b)
 	if err == nil {
-		err = c.credits.receive(&f, c.cfg.Credits)
+		err = c.credits.receive(&f, c.opt.Credits)
 	}
 	if err != nil {
 		return err
@@ -49,7 +49,7 @@ func (c *Conn) reassemble(f *fragment, invalidated uint32) error {
 		return nil
 	}
 	c.partial = nil
-	c.stats.MessagesIn++
+	c.stats.MessagesReceived++
 	if c.closed {
 		m.Release()
 		return nil
@@ -71,7 +71,7 @@ func (c *Conn) ReadMessage(ctx context.Context) (*Message, error) {
 		err = check.Lost(fmt.Errorf("the peer left in the middle of a message: %w", io.ErrUnexpectedEOF))
 	}
 	if err != nil {
-		return nil, c.wrap("read", err)
+		return nil, c.link.Wrap("read", err)
 	}
 	m, behind := c.unread.Pop(), c.backlog >= readAhead
 	if c.backlog -= cap(m.data); behind {

@@ -28,13 +28,13 @@ type outgoing struct {
 // for credit. If ctx ends before the first fragment has left, nothing was sent. If
 // it ends later, the rest is copied to follow in the background, and Write succeeds.
 func (c *Conn) Write(ctx context.Context, message []byte) error {
-	return c.wrap("write", c.write(ctx, message, 0, false))
+	return c.link.Wrap("write", c.write(ctx, message, 0, false))
 }
 
 // WriteInvalidate is Write that also ends this side's access to the peer's memory
 // through token, on a path that can. The peer must have asked for that.
 func (c *Conn) WriteInvalidate(ctx context.Context, message []byte, token uint32) error {
-	return c.wrap("write", c.write(ctx, message, token, c.caps.SendInvalidate))
+	return c.link.Wrap("write", c.write(ctx, message, token, c.caps.SendInvalidate))
 }
 
 func (c *Conn) write(ctx context.Context, message []byte, token uint32, invalidates bool) error {
@@ -102,7 +102,7 @@ func (c *Conn) flush() {
 		out.kept.Release()
 	}
 	out.rest, out.kept = nil, nil
-	c.stats.MessagesOut++
+	c.stats.MessagesSent++
 	c.link.Notify()
 }
 

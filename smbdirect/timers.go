@@ -22,7 +22,7 @@ type timers struct {
 }
 
 func (c *Conn) startTimers() {
-	c.timers.period = max(min(c.cfg.KeepAlive, c.cfg.Timeout)/4, time.Millisecond)
+	c.timers.period = max(min(c.opt.KeepAlive, c.opt.PeerTimeout)/4, time.Millisecond)
 	c.timers.tick = time.AfterFunc(c.timers.period, c.tick)
 }
 
@@ -42,11 +42,11 @@ func (c *Conn) tick() {
 	}
 	t.heard, t.spoke = false, false
 	switch {
-	case t.starved > c.cfg.Timeout:
+	case t.starved > c.opt.PeerTimeout:
 		c.expire("granted no credit")
-	case t.probed && t.silent > c.cfg.Timeout:
+	case t.probed && t.silent > c.opt.PeerTimeout:
 		c.expire("not answered a keepalive")
-	case !t.probed && t.silent >= c.cfg.KeepAlive:
+	case !t.probed && t.silent >= c.opt.KeepAlive:
 		t.silent, t.probed, t.probeDue = 0, true, true
 	}
 	if c.link.Err() == nil {
@@ -56,5 +56,5 @@ func (c *Conn) tick() {
 }
 
 func (c *Conn) expire(what string) {
-	c.link.Abort(check.Lost(fmt.Errorf("the peer has %s for %v: %w", what, c.cfg.Timeout, os.ErrDeadlineExceeded)))
+	c.link.Abort(check.Lost(fmt.Errorf("the peer has %s for %v: %w", what, c.opt.PeerTimeout, os.ErrDeadlineExceeded)))
 }

@@ -13,15 +13,15 @@ import (
 // connection's end.
 func (c *Conn) Register(buf []byte, access rdma.Access) (rdma.Region, error) {
 	if int64(len(buf)) > math.MaxUint32 {
-		return rdma.Region{}, c.wrap("register", check.Invalid("%d bytes do not fit a descriptor", len(buf)))
+		return rdma.Region{}, c.link.Wrap("register", check.Invalid("%d bytes do not fit a descriptor", len(buf)))
 	}
 	r, err := c.link.Endpoint().Register(buf, access)
-	return r, c.wrap("register", err)
+	return r, c.link.Wrap("register", err)
 }
 
 // Deregister ends all access to r. No ReadRemote or WriteRemote may be using it.
 func (c *Conn) Deregister(r rdma.Region) error {
-	return c.wrap("deregister", c.link.Endpoint().Deregister(r))
+	return c.link.Wrap("deregister", c.link.Endpoint().Deregister(r))
 }
 
 // ReadRemote fills dst, which is registered, from the peer's memory by RDMA Read.
@@ -30,15 +30,15 @@ func (c *Conn) Deregister(r rdma.Region) error {
 // the connection.
 func (c *Conn) ReadRemote(dst rdma.Buffer, from []Descriptor) error {
 	if !c.mayRead {
-		return c.wrap("read", check.Unsupported("the peer did not agree to serve RDMA Reads"))
+		return c.link.Wrap("read", check.Unsupported("the peer did not agree to serve RDMA Reads"))
 	}
-	return c.wrap("read", c.move(rdma.OpRead, dst, from, &c.stats.ReadBytes))
+	return c.link.Wrap("read", c.move(rdma.OpRead, dst, from, &c.stats.RemoteBytesRead))
 }
 
 // WriteRemote is the reverse of ReadRemote. The peer has the data before any message
 // that is written afterwards.
 func (c *Conn) WriteRemote(src rdma.Buffer, to []Descriptor) error {
-	return c.wrap("write", c.move(rdma.OpWrite, src, to, &c.stats.WriteBytes))
+	return c.link.Wrap("write", c.move(rdma.OpWrite, src, to, &c.stats.RemoteBytesWritten))
 }
 
 func (c *Conn) move(op rdma.Op, local rdma.Buffer, remote []Descriptor, count *uint64) (err error) {

@@ -63,7 +63,7 @@ the default, and metadata servers on 8005.`,
 				}
 				port += cfg.PortShift
 				options.Dialer = cfg.Storage.Dialer
-				options.Dialer.KeyType = beegfs.KeyRegister // the file's is for the kernel
+				options.Dialer.Options.KeyType = beegfs.KeyRegister // the file's is for the kernel
 				if !cfg.DisableAuthentication {
 					options.AuthFile = cmp.Or(options.AuthFile, cfg.AuthFile)
 				}

@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/weft/weft/nfs"
+	"github.com/weft/weft/rpcrdma"
 )
 
 const nfsTCPPort = 2049
@@ -32,7 +33,7 @@ type nfsFlags struct {
 
 func (f *nfsFlags) register(cmd *cobra.Command) {
 	f.daemonFlags.register(cmd)
-	f.memory, f.inline = nfs.DefaultMemory, 4<<10
+	f.memory, f.inline = 128<<20, 4<<10
 	flags := cmd.Flags()
 	flags.Var(&f.memory, "memory", "hold at most `SIZE` of large messages, over all clients")
 	flags.Var(&f.inline, "inline", "offer to carry messages of up to `SIZE` inline")
@@ -42,7 +43,8 @@ func (f *nfsFlags) register(cmd *cobra.Command) {
 
 func (f *nfsFlags) options(log *slog.Logger) nfs.Options {
 	return nfs.Options{
-		Allow: f.allow, MaxClients: f.maxClients, Memory: int(f.memory), Credits: f.credits, InlineSize: int(f.inline), Log: log,
+		Allow: f.allow, MaxClients: f.maxClients, Memory: int(f.memory), Log: log,
+		Transport: rpcrdma.Options{Credits: f.credits, InlineSize: int(f.inline)},
 	}
 }
 
@@ -121,8 +123,8 @@ func nfsMetrics(stats func() nfs.Stats) []metric {
 		counter("failed", "Connections that ended in an error.", func(s nfs.Stats) uint64 { return s.Failed }),
 		counter("calls", "RPC calls.", func(s nfs.Stats) uint64 { return s.Transport.Calls }),
 		counter("replies", "RPC replies.", func(s nfs.Stats) uint64 { return s.Transport.Replies }),
-		counter("chunk_in_bytes", "Bytes that came by RDMA Read or Write.", func(s nfs.Stats) uint64 { return s.Transport.ChunkBytesIn }),
-		counter("chunk_out_bytes", "Bytes that went by RDMA Read or Write.", func(s nfs.Stats) uint64 { return s.Transport.ChunkBytesOut }),
+		counter("chunk_in_bytes", "Bytes that came by RDMA Read or Write.", func(s nfs.Stats) uint64 { return s.Transport.ChunkBytesReceived }),
+		counter("chunk_out_bytes", "Bytes that went by RDMA Read or Write.", func(s nfs.Stats) uint64 { return s.Transport.ChunkBytesSent }),
 		counter("transport_errors", "Calls that the transport could not carry.", func(s nfs.Stats) uint64 { return s.Transport.Errors }),
 		counter("repaired_reads", "READ replies whose attributes had to be fetched.", func(s nfs.Stats) uint64 { return s.Repaired }),
 	}

@@ -36,7 +36,7 @@ type smbFlags struct {
 
 func (f *smbFlags) register(cmd *cobra.Command) {
 	f.daemonFlags.register(cmd)
-	f.memory, f.fragment, f.maxTransfer = smb.DefaultMemory, 8<<10, 8<<20
+	f.memory, f.fragment, f.maxTransfer = 256<<20, 8<<10, 8<<20
 	flags := cmd.Flags()
 	flags.Var(&f.memory, "memory", "hold at most `SIZE` of TCP messages and RDMA transfers, over all clients")
 	flags.Var(&f.fragment, "fragment", "offer to carry messages in fragments of up to `SIZE`")
@@ -49,7 +49,7 @@ func (f *smbFlags) register(cmd *cobra.Command) {
 func (f *smbFlags) options(log *slog.Logger) smb.Options {
 	return smb.Options{
 		Allow: f.allow, MaxClients: f.maxClients, Memory: int(f.memory), Log: log,
-		Transport: smbdirect.Config{
+		Transport: smbdirect.Options{
 			Credits: f.credits, FragmentSize: int(f.fragment), MaxTransfer: int(f.maxTransfer), KeepAlive: f.keepAlive,
 		},
 	}
@@ -128,8 +128,8 @@ func smbMetrics(stats func() smb.Stats) []metric {
 		counter("accepted", "Clients let in.", func(s smb.Stats) uint64 { return s.Accepted }),
 		counter("refused", "Clients turned away.", func(s smb.Stats) uint64 { return s.Refused }),
 		counter("failed", "Connections that ended in an error.", func(s smb.Stats) uint64 { return s.Failed }),
-		counter("messages_in", "Messages that came over SMB Direct.", func(s smb.Stats) uint64 { return s.Transport.MessagesIn }),
-		counter("messages_out", "Messages that went over SMB Direct.", func(s smb.Stats) uint64 { return s.Transport.MessagesOut }),
+		counter("messages_in", "Messages that came over SMB Direct.", func(s smb.Stats) uint64 { return s.Transport.MessagesReceived }),
+		counter("messages_out", "Messages that went over SMB Direct.", func(s smb.Stats) uint64 { return s.Transport.MessagesSent }),
 		counter("direct_read_bytes", "Data of SMB READs that moved by RDMA Write.", func(s smb.Stats) uint64 { return s.DirectReadBytes }),
 		counter("direct_write_bytes", "Data of SMB WRITEs that moved by RDMA Read.", func(s smb.Stats) uint64 { return s.DirectWriteBytes }),
 		counter("invalidations", "Messages that invalidated a token.", func(s smb.Stats) uint64 { return s.Transport.Invalidations }),

@@ -4,6 +4,7 @@ package accept
 
 import (
 	"cmp"
+	"container/list"
 	"context"
 	"errors"
 	"fmt"
@@ -19,7 +20,14 @@ import (
 	"github.com/weft/weft/rdma/auto"
 )
 
-const maxBacklog = 1 << 16
+const (
+	maxBacklog = 1 << 16
+
+	// grace is how long a handshake keeps its place while a request waits for one.
+	grace = 250 * time.Millisecond
+)
+
+var errDisplaced = fmt.Errorf("the handshake was unfinished after %v, and others were waiting: %w", grace, os.ErrDeadlineExceeded)
 
 // ErrEmpty is what Try returns when no connection is waiting.
 var ErrEmpty error = syscall.EAGAIN
@@ -29,13 +37,15 @@ type Config[C any] struct {
 	auto.ListenConfig
 
 	// Backlog bounds the connections being made or waiting. At the bound, requests
-	// wait with the providers.
+	// wait with the providers, and the oldest unfinished handshake makes way for
+	// them once it has had 250 ms.
 	Backlog int
 
 	// Admit, if not nil, may turn a peer down before anything is allocated for it.
 	Admit func(peer net.Addr) error
 
-	// Handshake settles the request either way, within a bound of its own.
+	// Handshake settles the request either way, within a bound of its own or
+	// when its context ends.
 	Handshake func(context.Context, rdma.Request) (C, error)
 
 	// Refused, if not nil, is told when Admit or Handshake fails.
@@ -63,6 +73,7 @@ type Queue[C any] struct {
 
 	mu       sync.Mutex
 	waiting  ring.Queue[waiter[C]]
+	shaking  list.List     // of *attempt, oldest first
 	changed  chan struct{} // closed at the next change, if anyone waits for that
 	deadline time.Time
 	err      error // why no more will come
@@ -75,6 +86,12 @@ type waiter[C any] struct {
 	places chan struct{} // in which it holds one
 }
 
+// An attempt is a handshake under way.
+type attempt struct {
+	began  time.Time
+	cancel context.CancelCauseFunc
+}
+
 // ListenError gives err the shape of an error from net.Listen.
 func ListenError(network, address string, err error) error {
 	return &net.OpError{Op: "listen", Net: network, Addr: addrs.Given{Net: network, Address: address}, Err: err}
@@ -84,7 +101,7 @@ func ListenError(network, address string, err error) error {
 func Listen[C any](ctx context.Context, network, address string, cfg Config[C]) (*Queue[C], error) {
 	if cfg.Backlog < 0 || cfg.Backlog > maxBacklog {
 		return nil, ListenError(network, address,
-			fmt.Errorf("the Backlog is %d, but must be from 1 to %d: %w", cfg.Backlog, maxBacklog, syscall.EINVAL))
+			fmt.Errorf("%w: the Backlog is %d, but must be from 1 to %d: %w", rdma.ErrInvalid, cfg.Backlog, maxBacklog, syscall.EINVAL))
 	}
 	backlog := cmp.Or(cfg.Backlog, rdma.DefaultBacklog)
 	cfg.Options.Backlog = max(backlog, rdma.DefaultBacklog)
@@ -114,39 +131,90 @@ func Listen[C any](ctx context.Context, network, address string, cfg Config[C]) 
 
 func (q *Queue[C]) admit(ctx context.Context) {
 	for {
-		select {
-		case q.places <- struct{}{}:
-		case <-ctx.Done():
-			return
-		}
 		request, err := q.requests.Next(ctx)
 		if err != nil {
 			q.update(func() { q.err = err })
 			return
 		}
-		q.running.Go(func() { q.handshake(ctx, request) })
+		if !q.awaitPlace(ctx) {
+			_ = request.Reject(nil) // the dialler may have left already
+			return
+		}
+		q.begin(ctx, request)
 	}
 }
 
-func (q *Queue[C]) handshake(ctx context.Context, request rdma.Request) {
-	var (
-		c    C
-		err  error
-		peer = addrs.Net(request.RemoteAddr())
-	)
+// awaitPlace takes a place, unless ctx ends first.
+func (q *Queue[C]) awaitPlace(ctx context.Context) bool {
+	select {
+	case q.places <- struct{}{}:
+		return true
+	default:
+	}
+	for {
+		select {
+		case q.places <- struct{}{}:
+			return true
+		case <-q.makeWay():
+		case <-ctx.Done():
+			return false
+		}
+	}
+}
+
+// makeWay ends the oldest handshake if it has had its time. The result tells when
+// to try again, which is never if all places belong to finished connections.
+func (q *Queue[C]) makeWay() <-chan time.Time {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	oldest := q.shaking.Front()
+	if oldest == nil {
+		return nil
+	}
+	a := oldest.Value.(*attempt)
+	if left := grace - time.Since(a.began); left > 0 {
+		return time.After(left)
+	}
+	a.cancel(errDisplaced)
+	q.shaking.Remove(oldest)
+	return time.After(grace) // it may have finished just now, and keep its place
+}
+
+// begin runs a handshake for which there is a place.
+func (q *Queue[C]) begin(ctx context.Context, request rdma.Request) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	q.mu.Lock()
+	entry := q.shaking.PushBack(&attempt{time.Now(), cancel})
+	q.mu.Unlock()
+	q.running.Go(func() {
+		defer cancel(nil)
+		peer := addrs.Net(request.RemoteAddr())
+		c, err := q.handshake(ctx, request, peer)
+		q.update(func() {
+			if q.shaking.Remove(entry); err == nil {
+				q.waiting.Push(waiter[C]{c, q.places})
+			}
+		})
+		if err == nil {
+			return
+		}
+		if <-q.places; errors.Is(context.Cause(ctx), errDisplaced) {
+			err = errDisplaced
+		}
+		if q.cfg.Refused != nil {
+			q.cfg.Refused(peer, err)
+		}
+	})
+}
+
+func (q *Queue[C]) handshake(ctx context.Context, request rdma.Request, peer net.Addr) (none C, err error) {
 	if q.cfg.Admit != nil {
-		err = q.cfg.Admit(peer)
+		if err := q.cfg.Admit(peer); err != nil {
+			_ = request.Reject(nil) // the dialler may have left already
+			return none, err
+		}
 	}
-	if err != nil {
-		_ = request.Reject(nil) // the dialler may have left already
-	} else if c, err = q.cfg.Handshake(ctx, request); err == nil {
-		q.update(func() { q.waiting.Push(waiter[C]{c, q.places}) })
-		return
-	}
-	<-q.places
-	if q.cfg.Refused != nil {
-		q.cfg.Refused(peer, err)
-	}
+	return q.cfg.Handshake(ctx, request)
 }
 
 // update applies a change and tells those who wait.

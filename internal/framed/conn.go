@@ -3,6 +3,7 @@
 package framed
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"errors"
@@ -60,6 +61,7 @@ type Transport[M Message] interface {
 type Conn[M Message] struct {
 	transport Transport[M]
 	framing   Framing
+	shape     func(op string, err error) error
 
 	readDeadline, writeDeadline deadline
 
@@ -79,9 +81,9 @@ type Conn[M Message] struct {
 	writeErr  error
 }
 
-// New returns a connection over t.
-func New[M Message](t Transport[M], framing Framing) *Conn[M] {
-	return &Conn[M]{transport: t, framing: framing}
+// New returns a connection over t. Shape makes a *net.OpError, as t does.
+func New[M Message](t Transport[M], shape func(op string, err error) error, framing Framing) *Conn[M] {
+	return &Conn[M]{transport: t, shape: shape, framing: framing}
 }
 
 // Read implements net.Conn.
@@ -178,7 +180,7 @@ func (c *Conn[M]) wrap(ctx context.Context, op string, err error) error {
 	if opErr := (*net.OpError)(nil); err == nil || err == io.EOF || errors.As(err, &opErr) && opErr.Op == op {
 		return err
 	}
-	return &net.OpError{Op: op, Net: "rdma", Source: c.LocalAddr(), Addr: c.RemoteAddr(), Err: err}
+	return c.shape(op, err)
 }
 
 // Close implements net.Conn.
@@ -200,11 +202,11 @@ func (c *Conn[M]) RemoteAddr() net.Addr { return c.transport.RemoteAddr() }
 
 // SetDeadline implements net.Conn.
 func (c *Conn[M]) SetDeadline(t time.Time) error {
-	return errors.Join(c.SetReadDeadline(t), c.SetWriteDeadline(t))
+	return cmp.Or(c.SetReadDeadline(t), c.SetWriteDeadline(t))
 }
 
 // SetReadDeadline implements net.Conn.
-func (c *Conn[M]) SetReadDeadline(t time.Time) error { return c.readDeadline.set(t) }
+func (c *Conn[M]) SetReadDeadline(t time.Time) error { return c.shape("set", c.readDeadline.set(t)) }
 
 // SetWriteDeadline implements net.Conn.
-func (c *Conn[M]) SetWriteDeadline(t time.Time) error { return c.writeDeadline.set(t) }
+func (c *Conn[M]) SetWriteDeadline(t time.Time) error { return c.shape("set", c.writeDeadline.set(t)) }

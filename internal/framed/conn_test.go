@@ -13,6 +13,8 @@ import (
 	"testing"
 	"testing/iotest"
 	"time"
+
+	"github.com/weft/weft/internal/seeds"
 )
 
 type message []byte
@@ -49,10 +51,12 @@ func (l *loop) Write(_ context.Context, m []byte) error {
 	return nil
 }
 
+func shape(_ string, err error) error { return err }
+
 var records = Framing{LastBit: 1 << 31, Max: 100}
 
 func TestMessagesSurviveAnyCuttingAndRetrying(t *testing.T) {
-	for seed := range uint64(300) {
+	for seed := range seeds.Range(300) {
 		rng, l := rand.New(rand.NewPCG(seed, 0)), newLoop()
 		l.balk = func() bool { return rng.IntN(3) == 0 }
 		var in, want []byte
@@ -69,7 +73,7 @@ func TestMessagesSurviveAnyCuttingAndRetrying(t *testing.T) {
 				in, m = slices.Concat(in, header[:], m[:n]), m[n:]
 			}
 		}
-		c := New(l, records)
+		c := New(l, shape, records)
 		for len(in) > 0 {
 			n, err := c.Write(in[:min(len(in), 1+rng.IntN(1<<rng.IntN(9)))])
 			if in = in[n:]; err != nil && !os.IsTimeout(err) {
@@ -84,7 +88,7 @@ func TestMessagesSurviveAnyCuttingAndRetrying(t *testing.T) {
 }
 
 func TestDeadlinesAndClose(t *testing.T) {
-	c := New(newLoop(), records)
+	c := New(newLoop(), shape, records)
 	read := func(interrupt func() error) error {
 		result := make(chan error)
 		go func() { _, err := c.Read(make([]byte, 1)); result <- err }()
@@ -106,7 +110,7 @@ func FuzzWrite(f *testing.F) {
 	f.Add([]byte("\x00\x00\x00\x02ab\x80\x00\x00\x01c\x80\x00\x00\x65"))
 	f.Fuzz(func(t *testing.T, stream []byte) {
 		l := newLoop()
-		if _, err := New(l, records).Write(stream[:min(len(stream), 3000)]); err != nil && !errors.Is(err, syscall.EMSGSIZE) {
+		if _, err := New(l, shape, records).Write(stream[:min(len(stream), 3000)]); err != nil && !errors.Is(err, syscall.EMSGSIZE) {
 			t.Fatal(err)
 		}
 		for len(l.messages) > 0 {

@@ -15,6 +15,7 @@ import (
 	"os"
 	"time"
 
+	"github.com/weft/weft/internal/addrs"
 	"github.com/weft/weft/internal/check"
 	"github.com/weft/weft/internal/pump"
 	"github.com/weft/weft/rdma"
@@ -66,9 +67,10 @@ type Handler interface {
 }
 
 // A Link is a connection that carries messages. Its lock is the pump's, and also
-// serves the protocol. Every method but Start, Recheck, Done and Endpoint needs it held.
+// serves the protocol. Every method but Start, Recheck, Done, Wrap and Endpoint needs it held.
 type Link struct {
 	pump.Pump
+	Path
 	ep      rdma.Endpoint
 	caps    rdma.Caps
 	cfg     Config
@@ -99,6 +101,7 @@ func Open(ep rdma.Endpoint, cfg Config) (*Link, error) {
 // Start begins to drive the endpoint, which must be connected.
 func (l *Link) Start(handler Handler) {
 	l.handler = handler
+	l.Local, l.Remote = addrs.Net(l.ep.LocalAddr()), addrs.Net(l.ep.RemoteAddr())
 	l.Init(l.ep, (*events)(l), cmp.Or(l.cfg.Spin, pump.DefaultSpin))
 	l.Lock()
 	defer l.Unlock()

@@ -63,6 +63,18 @@ func Logger(log *slog.Logger) *slog.Logger { return cmp.Or(log, slog.New(slog.Di
 
 var errTooMany = errors.New("too many clients")
 
+// Admit says why peer may not come in now, or returns nil. Run asks it of every
+// client, and a listener may ask it earlier.
+func (l *Loop[C]) Admit(peer net.Addr) error {
+	if err := addrs.Admit(l.Allow, peer); err != nil {
+		return err
+	}
+	if l.Counters.Active.Load() >= int64(cmp.Or(l.MaxClients, DefaultMaxClients)) {
+		return errTooMany
+	}
+	return nil
+}
+
 // Refuse records that a peer was turned away.
 func (l *Loop[C]) Refuse(peer net.Addr, err error) {
 	l.Counters.Refused.Add(1)
@@ -102,10 +114,7 @@ func (l *Loop[C]) accept(ctx context.Context, start func(C)) error {
 		default:
 			return err
 		}
-		if err = addrs.Admit(l.Allow, c.RemoteAddr()); err == nil && l.Counters.Active.Load() >= int64(cmp.Or(l.MaxClients, DefaultMaxClients)) {
-			err = errTooMany
-		}
-		if err != nil {
+		if err := l.Admit(c.RemoteAddr()); err != nil {
 			l.Refuse(c.RemoteAddr(), err)
 			drop(c)
 			continue
@@ -139,4 +148,11 @@ func drop(c Client) {
 		_ = resettable.SetLinger(0) // fails only if it is closed already
 	}
 	c.Close()
+}
+
+// Abandon closes a listener that will not be served because of err, and gives err
+// the shape of the listener's own.
+func Abandon(ln net.Listener, err error) error {
+	ln.Close()
+	return &net.OpError{Op: "accept", Net: ln.Addr().Network(), Addr: ln.Addr(), Err: err}
 }

@@ -2,11 +2,10 @@ package rpcrdma
 
 import (
 	"cmp"
-	"fmt"
-	"syscall"
 	"time"
 
 	"github.com/weft/weft/internal/bulk"
+	"github.com/weft/weft/internal/check"
 	"github.com/weft/weft/internal/link"
 )
 
@@ -24,8 +23,9 @@ const (
 	linger = 5 * time.Second
 )
 
-// Config tunes a connection. The zero value works.
-type Config struct {
+// Options tunes a connection. The zero value works. A field that is out of range
+// makes a dial or a listen fail with [rdma.ErrInvalid].
+type Options struct {
 	// Binding lets data be placed directly. Without one, messages that do not fit
 	// inline move whole, and a server cannot use a client's Write chunks.
 	Binding Binding
@@ -46,50 +46,47 @@ type Config struct {
 	// listener, or a dialled connection, has one of 128 MiB to itself.
 	Pool *Pool
 
-	// Timeout is how long a peer may leave a transfer unfinished: 30 seconds by
-	// default. The connection ends within twice that.
-	Timeout time.Duration
+	// PeerTimeout is how long a peer may leave a transfer unfinished: 30 seconds
+	// by default. The connection ends within twice that.
+	PeerTimeout time.Duration
 
 	maxSegment int // cuts the chunks that a client offers, for tests
 }
 
 // Validate reports a field that is out of range, as dialling and listening would.
-func (c Config) Validate() error {
-	_, err := c.resolve()
+func (o Options) Validate() error {
+	_, err := o.resolve()
 	return err
 }
 
-func (c Config) resolve() (Config, error) {
-	c.Credits = cmp.Or(c.Credits, defaultCredits)
-	c.InlineSize = cmp.Or(c.InlineSize, defaultInline)
-	c.MaxMessage = cmp.Or(c.MaxMessage, defaultMaxMessage)
-	c.maxSegment = cmp.Or(c.maxSegment, maxMaxMessage)
-	invalid := func(format string, value, bound int) error {
-		return fmt.Errorf("%s: %w", fmt.Sprintf(format, value, bound), syscall.EINVAL)
-	}
+func (o Options) resolve() (Options, error) {
+	o.Credits = cmp.Or(o.Credits, defaultCredits)
+	o.InlineSize = cmp.Or(o.InlineSize, defaultInline)
+	o.MaxMessage = cmp.Or(o.MaxMessage, defaultMaxMessage)
+	o.maxSegment = cmp.Or(o.maxSegment, maxMaxMessage)
 	switch {
-	case c.Credits < 1 || c.Credits > maxCredits:
-		return c, invalid("%d credits; the limit is %d", c.Credits, maxCredits)
-	case c.InlineSize < inlineUnit || c.InlineSize > maxInline || c.InlineSize%inlineUnit != 0:
-		return c, invalid("an inline size of %d; it must be a multiple of 1024 up to %d", c.InlineSize, maxInline)
-	case c.MaxMessage < c.InlineSize || c.MaxMessage > maxMaxMessage:
-		return c, invalid("a largest message of %d bytes; it must be from the inline size to %d", c.MaxMessage, maxMaxMessage)
-	case c.Timeout < 0:
-		return c, fmt.Errorf("a negative timeout: %w", syscall.EINVAL)
+	case o.Credits < 1 || o.Credits > maxCredits:
+		return o, check.Invalid("%d credits; the limit is %d", o.Credits, maxCredits)
+	case o.InlineSize < inlineUnit || o.InlineSize > maxInline || o.InlineSize%inlineUnit != 0:
+		return o, check.Invalid("an inline size of %d; it must be a multiple of 1024 up to %d", o.InlineSize, maxInline)
+	case o.MaxMessage < o.InlineSize || o.MaxMessage > maxMaxMessage:
+		return o, check.Invalid("a largest message of %d bytes; it must be from the inline size to %d", o.MaxMessage, maxMaxMessage)
+	case o.PeerTimeout < 0:
+		return o, check.Invalid("PeerTimeout is negative")
 	}
-	need := 2 * bulk.Size(c.MaxMessage)
-	if c.Pool == nil {
-		c.Pool = NewPool(max(defaultPoolSize, need))
+	need := 2 * bulk.Size(o.MaxMessage)
+	if o.Pool == nil {
+		o.Pool = NewPool(max(defaultPoolSize, need))
 	}
-	if c.Pool.limit < need {
-		return c, invalid("a memory limit of %d bytes; the largest call and reply need %d", c.Pool.limit, need)
+	if o.Pool.limit < need {
+		return o, check.Invalid("a memory limit of %d bytes; the largest call and reply need %d", o.Pool.limit, need)
 	}
-	return c, nil
+	return o, nil
 }
 
-func (c Config) link() link.Config {
-	n := c.Credits + backCredits
-	return link.Config{Receives: n, ReceiveSize: c.InlineSize, Sends: n, SendSize: c.InlineSize, Stall: c.Timeout}
+func (o Options) link() link.Config {
+	n := o.Credits + backCredits
+	return link.Config{Receives: n, ReceiveSize: o.InlineSize, Sends: n, SendSize: o.InlineSize, Stall: o.PeerTimeout}
 }
 
 // A Pool bounds the registered memory that connections use for large messages. It

@@ -15,6 +15,27 @@ const (
 	MetadataPort = 8005
 )
 
+// Options tunes a connection. The zero value works. A field that is out of range
+// makes a dial or a listen fail with [rdma.ErrInvalid].
+type Options struct {
+	// Buffers counts only for a dial: a listener takes what each client asks for.
+	Buffers Buffers
+
+	Timeouts Timeouts
+	KeyType  KeyType
+}
+
+// resolve checks o, and fills in the defaults.
+func (o Options) resolve() (_ Options, err error) {
+	if o.Buffers, err = o.Buffers.resolve(); err != nil {
+		return o, err
+	}
+	if o.Timeouts, err = o.Timeouts.resolve(); err != nil {
+		return o, err
+	}
+	return o, o.KeyType.check()
+}
+
 // Buffers sizes a connection. The dialling side decides for both ends, and each may
 // pin twice Count times Size bytes. That product may be at most 128 MiB.
 type Buffers struct {
@@ -93,11 +114,12 @@ func (k KeyType) check() error {
 	return check.Invalid("unknown key type %d", k)
 }
 
-func linkConfig(b Buffers, t Timeouts) link.Config {
+func (o Options) link() link.Config {
 	const maxSends = 128 // more would only pin memory
+	b := o.Buffers
 	return link.Config{
 		Receives: b.Count, ReceiveSize: b.Size,
 		Sends: min(b.Count, maxSends), SendSize: b.Size,
-		Stall: t.Completion,
+		Stall: o.Timeouts.Completion,
 	}
 }

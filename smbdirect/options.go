@@ -2,10 +2,9 @@ package smbdirect
 
 import (
 	"cmp"
-	"fmt"
-	"syscall"
 	"time"
 
+	"github.com/weft/weft/internal/check"
 	"github.com/weft/weft/internal/link"
 )
 
@@ -27,8 +26,9 @@ const (
 	sendBuffers      = 32
 )
 
-// Config tunes a connection. The zero value works.
-type Config struct {
+// Options tunes a connection. The zero value works. A field that is out of range
+// makes a dial or a listen fail with [rdma.ErrInvalid].
+type Options struct {
 	// Credits is how many fragments the peer may have on their way: from 2 to 4096,
 	// and 128 by default. A device's queues may lower it.
 	Credits int
@@ -48,47 +48,47 @@ type Config struct {
 	// of life: 120 seconds by default.
 	KeepAlive time.Duration
 
-	// Timeout is how long the peer may take to negotiate, to give that sign, to
+	// PeerTimeout is how long the peer may take to negotiate, to give that sign, to
 	// grant credit that a message waits for, or to get on with a transfer: 30 seconds
 	// by default. The connection ends within twice that. A listener waits at most
 	// 5 seconds for negotiation.
-	Timeout time.Duration
+	PeerTimeout time.Duration
 }
 
 // Validate reports a field that is out of range, as dialling and listening would.
-func (c Config) Validate() error {
-	_, err := c.resolve()
+func (o Options) Validate() error {
+	_, err := o.resolve()
 	return err
 }
 
-func (c Config) resolve() (Config, error) {
+func (o Options) resolve() (Options, error) {
 	for _, f := range []struct {
 		name                string
 		value               *int
 		fallback, low, high int
 	}{
-		{"Credits", &c.Credits, defaultCredits, minCredits, maxCredits},
-		{"FragmentSize", &c.FragmentSize, defaultFragmentSize, minReceiveSize, maxFragmentSize},
-		{"MaxMessage", &c.MaxMessage, defaultMaxMessage, minFragmentedSize, maxMaxMessage},
-		{"MaxTransfer", &c.MaxTransfer, defaultMaxTransfer, 1, maxMaxTransfer},
+		{"Credits", &o.Credits, defaultCredits, minCredits, maxCredits},
+		{"FragmentSize", &o.FragmentSize, defaultFragmentSize, minReceiveSize, maxFragmentSize},
+		{"MaxMessage", &o.MaxMessage, defaultMaxMessage, minFragmentedSize, maxMaxMessage},
+		{"MaxTransfer", &o.MaxTransfer, defaultMaxTransfer, 1, maxMaxTransfer},
 	} {
 		if *f.value = cmp.Or(*f.value, f.fallback); *f.value < f.low || *f.value > f.high {
-			return c, fmt.Errorf("%s is %d, but must be from %d to %d: %w", f.name, *f.value, f.low, f.high, syscall.EINVAL)
+			return o, check.Invalid("%s is %d, but must be from %d to %d", f.name, *f.value, f.low, f.high)
 		}
 	}
-	if c.KeepAlive < 0 || c.Timeout < 0 {
-		return c, fmt.Errorf("a negative KeepAlive or Timeout: %w", syscall.EINVAL)
+	if o.KeepAlive < 0 || o.PeerTimeout < 0 {
+		return o, check.Invalid("KeepAlive or PeerTimeout is negative")
 	}
-	c.KeepAlive, c.Timeout = cmp.Or(c.KeepAlive, defaultKeepAlive), cmp.Or(c.Timeout, link.DefaultStall)
-	return c, nil
+	o.KeepAlive, o.PeerTimeout = cmp.Or(o.KeepAlive, defaultKeepAlive), cmp.Or(o.PeerTimeout, link.DefaultStall)
+	return o, nil
 }
 
 // link asks for one receive beyond Credits, so that the last send credit always has
 // a grant to carry.
-func (c Config) link() link.Config {
+func (o Options) link() link.Config {
 	return link.Config{
-		Receives: c.Credits + 1, ReceiveSize: c.FragmentSize,
-		Sends: sendBuffers, SendSize: c.FragmentSize, Stall: c.Timeout,
+		Receives: o.Credits + 1, ReceiveSize: o.FragmentSize,
+		Sends: sendBuffers, SendSize: o.FragmentSize, Stall: o.PeerTimeout,
 	}
 }
 

@@ -1,0 +1,167 @@
+package alike
+
+import (
+	"context"
+	"errors"
+	"io"
+	"net"
+	"os"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/weft/weft/nfs"
+	"github.com/weft/weft/rdma"
+	"github.com/weft/weft/rpcrdma"
+	"github.com/weft/weft/smb"
+	"github.com/weft/weft/smbdirect"
+)
+
+const network = "fake"
+
+// wantShape checks that err is one *net.OpError around cause, as package net's are.
+func wantShape(t *testing.T, err error, op, network string, cause error) {
+	t.Helper()
+	opErr, ok := err.(*net.OpError) //nolint:errorlint // programs assert so
+	if !ok || opErr.Op != op || opErr.Net != network || opErr.Addr == nil || !errors.Is(err, cause) {
+		t.Fatalf("got %#v (%v), want a *net.OpError for %s %s around %v", err, err, op, network, cause)
+	}
+	if _, nested := errors.AsType[*net.OpError](opErr.Err); nested {
+		t.Errorf("%q is wrapped twice", err)
+	}
+	if timeout := errors.Is(cause, os.ErrDeadlineExceeded) || errors.Is(cause, context.DeadlineExceeded); opErr.Timeout() != timeout {
+		t.Errorf("Timeout is %v for %q", opErr.Timeout(), err)
+	}
+}
+
+func (r *rig) want(err error, op string, cause error) {
+	r.Helper()
+	wantShape(r.T, err, op, network, cause)
+}
+
+func (r *rig) read(c net.Conn) error {
+	_, err := c.Read(make([]byte, 1))
+	return err
+}
+
+func (r *rig) write(c net.Conn) error {
+	_, err := c.Write(r.message)
+	return err
+}
+
+func TestErrorsHaveOneShape(t *testing.T) {
+	for name, test := range map[string]func(*rig){
+		"refused": func(r *rig) {
+			c, err := r.dial(r.settings, network, "127.0.0.1:1")
+			if r.want(err, "dial", syscall.ECONNREFUSED); c != nil {
+				r.Error("a failed dial returned a connection")
+			}
+		},
+		"dial timeout": func(r *rig) {
+			r.keep(r.fake.Listen(r.Context(), rdma.Addr{Port: 1}, rdma.ListenOptions{})) // never answers
+			r.timeout = 5 * time.Millisecond
+			_, err := r.dial(r.settings, network, "127.0.0.1:1")
+			r.want(err, "dial", context.DeadlineExceeded)
+		},
+		"port taken": func(r *rig) {
+			_, err := r.listen(r.settings, network, r.open(network).Addr().String())
+			r.want(err, "listen", syscall.EADDRINUSE)
+		},
+		"bad options": func(r *rig) {
+			r.bad = -1
+			_, err := r.dial(r.settings, network, "127.0.0.1:1")
+			r.want(err, "dial", rdma.ErrInvalid)
+			_, err = r.listen(r.settings, network, "127.0.0.1:0")
+			r.want(err, "listen", rdma.ErrInvalid)
+			r.bad, r.backlog = 0, -1
+			_, err = r.listen(r.settings, network, "127.0.0.1:0")
+			r.want(err, "listen", rdma.ErrInvalid)
+		},
+		"deadline": func(r *rig) {
+			client, _ := r.connect(network, r.open(network))
+			r.must(client.SetDeadline(time.Now().Add(time.Millisecond)))
+			r.want(r.read(client), "read", os.ErrDeadlineExceeded)
+			r.must(client.SetWriteDeadline(time.Unix(1, 0)))
+			r.want(r.write(client), "write", os.ErrDeadlineExceeded)
+			r.must(client.SetDeadline(time.Time{}))
+			r.must(r.write(client))
+		},
+		"closed": func(r *rig) {
+			client, server := r.connect(network, r.open(network))
+			blocked := make(chan error)
+			go func() { blocked <- r.read(client) }()
+			r.must(client.Close())
+			r.want(<-blocked, "read", net.ErrClosed)
+			r.want(r.write(client), "write", net.ErrClosed)
+			r.want(client.SetDeadline(time.Time{}), "set", net.ErrClosed)
+			r.want(client.Close(), "close", net.ErrClosed)
+			if err := r.read(server); err != io.EOF {
+				r.Errorf("the peer reads %v, want a bare io.EOF", err)
+			}
+		},
+		"closed listener": func(r *rig) {
+			ln := r.open(network)
+			ended, cancel := context.WithCancel(r.Context())
+			cancel()
+			_, err := r.accept(ended, ln)
+			r.want(err, "accept", context.Canceled)
+			r.must(ln.Close())
+			c, err := ln.Accept()
+			if r.want(err, "accept", net.ErrClosed); c != nil {
+				r.Error("a failed Accept returned a connection")
+			}
+			r.want(ln.Close(), "close", net.ErrClosed)
+		},
+		"reset": func(r *rig) {
+			client, server := r.connect(network, r.open(network))
+			r.fake.Cut()
+			r.want(r.read(client), "read", syscall.ECONNRESET)
+			r.want(r.read(server), "read", syscall.ECONNRESET)
+			r.want(r.write(client), "write", syscall.ECONNRESET)
+		},
+	} {
+		t.Run(name, func(t *testing.T) { eachProtocol(t, test) })
+	}
+}
+
+func TestTheShortWayWorks(t *testing.T) {
+	eachProtocol(t, func(r *rig) {
+		ln, err := r.shortOpen("iwarp", "127.0.0.1:0")
+		r.keep(ln, err)
+		client, err := r.shortDial("iwarp", ln.Addr().String())
+		r.keep(client, err)
+		server, err := r.accept(r.Context(), ln)
+		r.keep(server, err)
+		for _, c := range []conn{client, server} {
+			if c.Provider() != "iwarp" || c.Choice().Provider != "iwarp" {
+				r.Errorf("the provider is %q, and the choice %v", c.Provider(), c.Choice())
+			}
+		}
+		if a, b := client.LocalAddr().(*net.TCPAddr), server.RemoteAddr().(*net.TCPAddr); a.AddrPort() != b.AddrPort() {
+			r.Errorf("the client is at %v, but is seen at %v", a, b)
+		}
+	})
+}
+
+func TestGatewaysRefuseBadOptionsAlike(t *testing.T) {
+	check := func(listen error, serve func(context.Context, net.Listener) error) {
+		t.Helper()
+		wantShape(t, listen, "listen", "iwarp", rdma.ErrInvalid)
+		ln, err := net.Listen("tcp", "127.0.0.1:0")
+		if err != nil {
+			t.Fatal(err)
+		}
+		wantShape(t, serve(t.Context(), ln), "accept", "tcp", rdma.ErrInvalid)
+		wantShape(t, ln.Close(), "close", "tcp", net.ErrClosed)
+	}
+	for _, o := range []nfs.Options{
+		{MaxClients: -1}, {Memory: 1 << 20}, {Transport: rpcrdma.Options{Credits: -1}}, {Transport: rpcrdma.Options{MaxMessage: 1 << 20}},
+	} {
+		_, err := (&nfs.Gateway{Options: o}).Listen(t.Context(), "iwarp", "127.0.0.1:0")
+		check(err, (&nfs.Connector{Options: o}).Serve)
+	}
+	for _, o := range []smb.Options{{MaxClients: -1}, {Memory: 1 << 20}, {Transport: smbdirect.Options{Credits: -1}}} {
+		_, err := (&smb.Gateway{Options: o}).Listen(t.Context(), "iwarp", "127.0.0.1:0")
+		check(err, (&smb.Connector{Options: o}).Serve)
+	}
+}

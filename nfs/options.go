@@ -1,0 +1,61 @@
+package nfs
+
+import (
+	"cmp"
+	"log/slog"
+	"net/netip"
+
+	"github.com/weft/weft/internal/check"
+	"github.com/weft/weft/internal/serve"
+	"github.com/weft/weft/rdma"
+	"github.com/weft/weft/rpcrdma"
+)
+
+const defaultMemory = 128 << 20
+
+// Options is what a [Gateway] and a [Connector] have in common. The zero value works.
+// A field that is out of range makes Listen or Serve fail with [rdma.ErrInvalid].
+type Options struct {
+	// Allow names the networks whose clients are let in, besides loopback. The
+	// server sees our address in place of theirs, so its own list cannot do this.
+	Allow []netip.Prefix
+
+	// MaxClients bounds the connections served at once; 1024 by default.
+	MaxClients int
+
+	// Memory bounds the buffers for large messages, over all clients: 128 MiB by
+	// default, and at least 2.1 MiB. At the limit, clients wait their turn.
+	Memory int
+
+	// Transport tunes each RDMA connection. Its Binding, MaxMessage and Pool are
+	// the package's to set, and must be zero.
+	Transport rpcrdma.Options
+
+	// Providers is as in [rpcrdma.Dialer].
+	Providers []rdma.Provider
+
+	// Log, if not nil, is told of each client that comes, goes or is refused.
+	Log *slog.Logger
+}
+
+// open checks o, makes the pool if there is none, and returns the options of a connection.
+func (a *accounts) open(o *Options) (rpcrdma.Options, error) {
+	t := o.Transport
+	switch {
+	case o.MaxClients < 0:
+		return t, check.Invalid("MaxClients is %d", o.MaxClients)
+	case t.Binding != nil || t.MaxMessage != 0 || t.Pool != nil:
+		return t, check.Invalid("Transport has a Binding, a MaxMessage or a Pool")
+	}
+	t.Binding, t.MaxMessage, t.Pool = Binding{}, maxMessage, rpcrdma.NewPool(cmp.Or(o.Memory, defaultMemory))
+	if err := t.Validate(); err != nil {
+		return t, err
+	}
+	a.pool.CompareAndSwap(nil, t.Pool)
+	t.Pool = a.pool.Load()
+	return t, nil
+}
+
+func newLoop[C serve.Client](o *Options, a *accounts) *serve.Loop[C] {
+	return &serve.Loop[C]{Allow: o.Allow, MaxClients: o.MaxClients, Log: o.Log, Counters: &a.Counters}
+}
