@@ -247,8 +247,8 @@ func TestWhoGetsIn(t *testing.T) {
 			t.Errorf("a client from %s reaches the backend from port %d", from, port)
 		}
 	}
-	third, err := dial("192.0.2.8:40000")
-	must(t, err)
-	wantEnd(t, third)
+	if _, err := dial("192.0.2.8:40000"); !errors.Is(err, syscall.ECONNREFUSED) {
+		t.Fatalf("one client too many got %v", err)
+	}
 	text.await(t, "too many clients")
 }

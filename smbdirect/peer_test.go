@@ -188,3 +188,18 @@ func FuzzWire(f *testing.F) {
 		}
 	})
 }
+
+func TestSilentPeersMakeWay(t *testing.T) {
+	const backlog, silent = 2, 4
+	providers, refusals := newFake(t, rdmatest.FakeConfig{}), make(chan error, silent)
+	ln := listen(t, "rdma", ListenConfig{Backlog: backlog, Providers: providers, Refused: func(_ net.Addr, err error) { refusals <- err }})
+	for range silent {
+		dialRaw(t, providers, ln)
+	}
+	c, err := (&Dialer{Providers: providers}).DialConn(bounded(t), "rdma", ln.Addr().String())
+	must(t, err)
+	defer c.Close()
+	if err := <-refusals; !errors.Is(err, os.ErrDeadlineExceeded) || !strings.Contains(err.Error(), "others were waiting") {
+		t.Errorf("the first silent peer was dropped with %v", err)
+	}
+}

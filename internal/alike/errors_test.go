@@ -17,8 +17,6 @@ import (
 	"github.com/weft/weft/smbdirect"
 )
 
-const network = "fake"
-
 // wantShape checks that err is one *net.OpError around cause, as package net's are.
 func wantShape(t *testing.T, err error, op, network string, cause error) {
 	t.Helper()
@@ -64,7 +62,7 @@ func TestErrorsHaveOneShape(t *testing.T) {
 			r.want(err, "dial", context.DeadlineExceeded)
 		},
 		"port taken": func(r *rig) {
-			_, err := r.listen(r.settings, network, r.open(network).Addr().String())
+			_, err := r.listen(r.settings, network, r.open().Addr().String())
 			r.want(err, "listen", syscall.EADDRINUSE)
 		},
 		"bad options": func(r *rig) {
@@ -78,16 +76,16 @@ func TestErrorsHaveOneShape(t *testing.T) {
 			r.want(err, "listen", rdma.ErrInvalid)
 		},
 		"deadline": func(r *rig) {
-			client, _ := r.connect(network, r.open(network))
+			client, server := r.connect(r.open())
 			r.must(client.SetDeadline(time.Now().Add(time.Millisecond)))
 			r.want(r.read(client), "read", os.ErrDeadlineExceeded)
 			r.must(client.SetWriteDeadline(time.Unix(1, 0)))
 			r.want(r.write(client), "write", os.ErrDeadlineExceeded)
-			r.must(client.SetDeadline(time.Time{}))
-			r.must(r.write(client))
+			r.carry(client, server)
 		},
 		"closed": func(r *rig) {
-			client, server := r.connect(network, r.open(network))
+			client, server := r.connect(r.open())
+			r.carry(client, server)
 			blocked := make(chan error)
 			go func() { blocked <- r.read(client) }()
 			r.must(client.Close())
@@ -100,7 +98,7 @@ func TestErrorsHaveOneShape(t *testing.T) {
 			}
 		},
 		"closed listener": func(r *rig) {
-			ln := r.open(network)
+			ln := r.open()
 			ended, cancel := context.WithCancel(r.Context())
 			cancel()
 			_, err := r.accept(ended, ln)
@@ -113,7 +111,8 @@ func TestErrorsHaveOneShape(t *testing.T) {
 			r.want(ln.Close(), "close", net.ErrClosed)
 		},
 		"reset": func(r *rig) {
-			client, server := r.connect(network, r.open(network))
+			client, server := r.connect(r.open())
+			r.carry(client, server)
 			r.fake.Cut()
 			r.want(r.read(client), "read", syscall.ECONNRESET)
 			r.want(r.read(server), "read", syscall.ECONNRESET)

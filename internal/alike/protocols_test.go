@@ -19,7 +19,10 @@ import (
 	"github.com/weft/weft/smbdirect"
 )
 
-const patience = time.Minute
+const (
+	network  = "fake"
+	patience = time.Minute
+)
 
 type conn interface {
 	io.Closer
@@ -49,7 +52,8 @@ type settings struct {
 	providers []rdma.Provider
 	timeout   time.Duration
 	backlog   int
-	bad       int // if negative, an option is out of range
+	refused   func(net.Addr, error) // the root package has it as a trace hook
+	bad       int                   // if negative, an option is out of range
 }
 
 // A protocol is one package, with its types taken away.
@@ -75,7 +79,7 @@ func describe[C conn, L listener[C]](name string, message []byte,
 			return newDialer(s).DialContext(context.Background(), network, address)
 		},
 		listen: func(s settings, network, address string) (net.Listener, error) {
-			return newConfig(s).Listen(context.Background(), network, address)
+			return newConfig(s).Listen(weft.WithTrace(context.Background(), &weft.Trace{Refused: s.refused}), network, address)
 		},
 		shortDial: func(network, address string) (conn, error) { return dial(network, address) },
 		shortOpen: func(network, address string) (net.Listener, error) { return listen(network, address) },
@@ -96,21 +100,21 @@ var protocols = []protocol{
 			return &rpcrdma.Dialer{Timeout: s.timeout, Providers: s.providers, Options: rpcrdma.Options{Credits: s.bad}}
 		},
 		func(s settings) listenConfig[*rpcrdma.Listener] {
-			return &rpcrdma.ListenConfig{Backlog: s.backlog, Providers: s.providers, Options: rpcrdma.Options{Credits: s.bad}}
+			return &rpcrdma.ListenConfig{Backlog: s.backlog, Refused: s.refused, Providers: s.providers, Options: rpcrdma.Options{Credits: s.bad}}
 		}),
 	describe("smbdirect", append(binary.BigEndian.AppendUint32(nil, 5), "hello"...), smbdirect.Dial, smbdirect.Listen,
 		func(s settings) dialer[*smbdirect.Conn] {
 			return &smbdirect.Dialer{Timeout: s.timeout, Providers: s.providers, Options: smbdirect.Options{Credits: s.bad}}
 		},
 		func(s settings) listenConfig[*smbdirect.Listener] {
-			return &smbdirect.ListenConfig{Backlog: s.backlog, Providers: s.providers, Options: smbdirect.Options{Credits: s.bad}}
+			return &smbdirect.ListenConfig{Backlog: s.backlog, Refused: s.refused, Providers: s.providers, Options: smbdirect.Options{Credits: s.bad}}
 		}),
 	describe("beegfs", []byte("hello"), beegfs.Dial, beegfs.Listen,
 		func(s settings) dialer[*beegfs.Conn] {
 			return &beegfs.Dialer{Timeout: s.timeout, Providers: s.providers, Options: beegfs.Options{KeyType: beegfs.KeyType(s.bad)}}
 		},
 		func(s settings) listenConfig[*beegfs.Listener] {
-			return &beegfs.ListenConfig{Backlog: s.backlog, Providers: s.providers, Options: beegfs.Options{KeyType: beegfs.KeyType(s.bad)}}
+			return &beegfs.ListenConfig{Backlog: s.backlog, Refused: s.refused, Providers: s.providers, Options: beegfs.Options{KeyType: beegfs.KeyType(s.bad)}}
 		}),
 }
 
@@ -122,14 +126,16 @@ type rig struct {
 	fake *rdmatest.Fake
 }
 
+func newRig(t *testing.T, p protocol) *rig {
+	fake := rdmatest.NewFake(rdmatest.FakeConfig{})
+	r := &rig{t, p, settings{providers: []rdma.Provider{fake}}, fake}
+	t.Cleanup(func() { r.must(errors.Join(fake.Misuse(), fake.Leaks())) })
+	return r
+}
+
 func eachProtocol(t *testing.T, test func(*rig)) {
 	for _, p := range protocols {
-		t.Run(p.name, func(t *testing.T) {
-			fake := rdmatest.NewFake(rdmatest.FakeConfig{})
-			r := &rig{t, p, settings{providers: []rdma.Provider{fake}}, fake}
-			t.Cleanup(func() { r.must(errors.Join(fake.Misuse(), fake.Leaks())) })
-			test(r)
-		})
+		t.Run(p.name, func(t *testing.T) { test(newRig(t, p)) })
 	}
 }
 
@@ -146,25 +152,28 @@ func (r *rig) keep(c io.Closer, err error) {
 	r.Cleanup(func() { c.Close() })
 }
 
-func (r *rig) open(network string) net.Listener {
+func (r *rig) open() net.Listener {
 	ln, err := r.listen(r.settings, network, "127.0.0.1:0")
 	r.keep(ln, err)
 	return ln
 }
 
-// connect returns a pair that has carried a message.
-func (r *rig) connect(network string, ln net.Listener) (client, server net.Conn) {
+func (r *rig) connect(ln net.Listener) (client, server net.Conn) {
 	client, err := r.dial(r.settings, network, ln.Addr().String())
 	r.keep(client, err)
 	server, err = ln.Accept()
 	r.keep(server, err)
+	return client, server
+}
+
+// carry checks that a message gets through.
+func (r *rig) carry(client, server net.Conn) {
 	r.must(errors.Join(client.SetDeadline(time.Now().Add(patience)), server.SetDeadline(time.Now().Add(patience))))
-	_, err = client.Write(r.message)
+	_, err := client.Write(r.message)
 	r.must(err)
 	got := make([]byte, len(r.message))
 	_, err = io.ReadFull(server, got)
 	if r.must(err); string(got) != string(r.message) {
 		r.Fatalf("%q arrived as %q", r.message, got)
 	}
-	return client, server
 }
