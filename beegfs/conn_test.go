@@ -44,7 +44,11 @@ func testSocket(t *testing.T, network, address string) {
 			if got := server.Options().Buffers; got.Count != count || got.Size != 8192 || client.Choice().Provider != network {
 				t.Errorf("got %+v over %v", got, client.Choice())
 			}
-			converse(t, uint64(count), client, server, 6, 0)
+			_, clientErr, serverErr := converse(uint64(count), client, server, 6, 0)
+			must(t, errors.Join(clientErr, serverErr))
+			if ours, theirs := client.Stats(), server.Stats(); ours.BytesWritten == 0 || ours.BytesWritten != theirs.BytesRead {
+				t.Errorf("the client counts %+v, and the server %+v", ours, theirs)
+			}
 		}
 	})
 	t.Run("liveness and deadlines", func(t *testing.T) {
@@ -52,17 +56,18 @@ func testSocket(t *testing.T, network, address string) {
 		for _, c := range []*Conn{client, server} {
 			eventually(t, "three liveness Reads", func() bool {
 				must(t, c.SetReadDeadline(time.Now().Add(20*time.Millisecond)))
-				wantErr(t, readErr(c), os.ErrDeadlineExceeded)
+				wantError(t, readErr(c), os.ErrDeadlineExceeded)
+				asked := c.Stats().KeepAlives
 				c.link.Lock()
 				defer c.link.Unlock()
-				return c.link.Finished(3)
+				return asked >= 3 && c.link.Finished(3)
 			})
 			must(t, c.SetReadDeadline(time.Time{}))
 		}
 		data := pattern(1, 100_000)
 		must(t, client.SetWriteDeadline(time.Now().Add(30*time.Millisecond)))
 		n, err := client.Write(data)
-		wantErr(t, err, os.ErrDeadlineExceeded)
+		wantError(t, err, os.ErrDeadlineExceeded)
 		must(t, client.SetWriteDeadline(time.Time{}))
 		expect(t, server, data[:n])
 		turn(t, client, server, data[n:])
@@ -80,6 +85,9 @@ func testSocket(t *testing.T, network, address string) {
 		expect(t, bytes.NewReader(local.Data), data)
 		must(t, server.WriteRemote(local.Slice(0, 1000), offered.Remote.Add(5)))
 		turn(t, server, client, []byte("done"))
+		if s := server.Stats(); s.RemoteBytesRead != 8+300_001 || s.RemoteBytesWritten != 1000 {
+			t.Errorf("the server counts %+v", s)
+		}
 		must(t, client.Deregister(offered))
 		expect(t, bytes.NewReader(offered.Data[5:]), data[:1000])
 		if server.ReadRemote(local.Slice(0, 8), offered.Remote) == nil {
@@ -91,14 +99,14 @@ func testSocket(t *testing.T, network, address string) {
 		data := pattern(3, 50_000)
 		send(t, client, data)
 		must(t, client.Shutdown(t.Context()))
-		wantErr(t, readErr(client), net.ErrClosed)
-		wantErr(t, client.Close(), net.ErrClosed)
+		wantError(t, readErr(client), net.ErrClosed)
+		wantError(t, client.Close(), net.ErrClosed)
 		expect(t, server, data)
 		if err := readErr(server); err != io.EOF {
 			t.Errorf("got %v, want io.EOF", err)
 		}
 		_, err := server.Write(data)
-		wantErr(t, err, syscall.ECONNRESET)
+		wantError(t, err, syscall.ECONNRESET)
 	})
 	t.Run("shutdown and wait", func(t *testing.T) {
 		client, server := connect(t, 3)
@@ -122,8 +130,8 @@ func TestEndsAreBounded(t *testing.T) {
 	go func() { blocked <- readErr(client) }()
 	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Millisecond)
 	defer cancel()
-	wantErr(t, client.ShutdownAndWait(ctx), context.DeadlineExceeded)
-	wantErr(t, <-blocked, net.ErrClosed)
+	wantError(t, client.ShutdownAndWait(ctx), context.DeadlineExceeded)
+	wantError(t, <-blocked, net.ErrClosed)
 	if events, err := server.Poll(t.Context(), Readable); events != HungUp || err != nil {
 		t.Errorf("got %b, %v", events, err)
 	}
@@ -150,7 +158,7 @@ func TestPoll(t *testing.T) {
 	ctx, cancel := context.WithTimeout(t.Context(), time.Millisecond)
 	defer cancel()
 	_, err := client.Poll(ctx, Readable)
-	wantErr(t, err, context.DeadlineExceeded)
+	wantError(t, err, context.DeadlineExceeded)
 }
 
 func TestReadWakesPollForWritable(t *testing.T) {
@@ -201,7 +209,7 @@ func TestBadRequestsCostNothing(t *testing.T) {
 		must(t, err)
 		_, err = ep.Connect(t.Context(), rdma.Params{PrivateData: test.data})
 		ep.Close()
-		wantErr(t, err, syscall.ECONNREFUSED)
+		wantError(t, err, syscall.ECONNREFUSED)
 		if err := <-refused; !strings.Contains(err.Error(), test.want) {
 			t.Errorf("refused with %v, want %q", err, test.want)
 		}
@@ -257,7 +265,7 @@ func TestConnectTimeout(t *testing.T) {
 	must(t, err)
 	defer mute.Close()
 	_, err = (&Dialer{Options: Options{Timeouts: Timeouts{Connect: 20 * time.Millisecond}}}).DialConn(t.Context(), "iwarp", mute.Addr().String())
-	wantErr(t, err, os.ErrDeadlineExceeded)
+	wantError(t, err, os.ErrDeadlineExceeded)
 }
 
 func TestFailuresLeakNothing(t *testing.T) {

@@ -15,19 +15,23 @@ import (
 	"time"
 
 	"github.com/weft/weft/internal/leak"
+	"github.com/weft/weft/internal/prototest"
+	"github.com/weft/weft/internal/seeds"
 	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/rdma/rdmatest"
 )
 
 const smallBuffer = 4096
 
+var noise = prototest.Noise(2 << 20)
+
 // converse has the ends take turns of random writes, and returns the lengths of the
 // Sends that BeeGFS's rules call for from the client, with flow for a flow message.
-func converse(t *testing.T, seed uint64, client, server *Conn, turns, flow int) (want []int) {
+func converse(seed uint64, client, server *Conn, turns, flow int) (want []int, clientErr, serverErr error) {
 	rng := rand.New(rand.NewPCG(seed, 0))
 	size, window := client.Options().Buffers.Size, client.Options().Buffers.Count-1
 	sizes := []int{1, 1, size, size + 1, (window - 1) * size, window*size - 1, window * size, window*size + 1, 2 * window * size}
-	source := pattern(int(seed), 2*window*size+256)
+	source := noise[:2*window*size+256]
 	script := make([][][]byte, turns)
 	run := 0 // messages in a row in one direction
 	for i := range script {
@@ -60,6 +64,7 @@ func converse(t *testing.T, seed uint64, client, server *Conn, turns, flow int) 
 	}
 	play := func(c *Conn, side int) error {
 		rng := rand.New(rand.NewPCG(seed, uint64(side)))
+		var got []byte
 		for i, writes := range script {
 			for _, data := range writes {
 				if i%2 == side {
@@ -69,9 +74,13 @@ func converse(t *testing.T, seed uint64, client, server *Conn, turns, flow int) 
 					continue
 				}
 				for part := range slices.Chunk(data, 1+len(data)/(1+rng.IntN(5))) {
-					got := make([]byte, len(part))
-					if _, err := io.ReadFull(c, got); err != nil || !bytes.Equal(got, part) {
-						return fmt.Errorf("turn %d: wrong bytes, or %w", i, err)
+					if len(got) < len(part) {
+						got = make([]byte, len(part))
+					}
+					if n, err := io.ReadFull(c, got[:len(part)]); !bytes.Equal(got[:n], part[:n]) {
+						return fmt.Errorf("turn %d: wrong bytes", i)
+					} else if err != nil {
+						return fmt.Errorf("turn %d: %w", i, err)
 					}
 				}
 			}
@@ -80,33 +89,53 @@ func converse(t *testing.T, seed uint64, client, server *Conn, turns, flow int) 
 	}
 	done := make(chan error, 1)
 	go func() { done <- play(server, 1) }()
-	must(t, errors.Join(play(client, 0), <-done))
-	return want
+	return want, play(client, 0), <-done
 }
 
-func TestFlowControl(t *testing.T) {
-	leak.Check(t)
-	for count, seeds := range map[int]uint64{3: 24, 4: 24, 70: 6} {
-		for seed := range seeds {
-			t.Run(fmt.Sprintf("%d buffers, seed %d", count, seed), func(t *testing.T) {
-				caps := rdmatest.DrawCaps(seed)
-				caps.ReceiveQueue = count
-				wire := &tap{Provider: newFake(t, rdmatest.FakeConfig{Seed: seed, Caps: caps}), plain: seed%3 != 0}
-				d := Dialer{Options: Options{Buffers: Buffers{Count: count, Size: smallBuffer}}, Providers: []rdma.Provider{wire}}
-				if seed%2 == 0 {
-					d.Options.Timeouts.Poll = 200 * time.Microsecond
+func TestPropertyFlowControl(t *testing.T) {
+	prototest.Property(t, 400, 40, func(t *prototest.Trial) {
+		wire := &tap{Provider: t.Providers[0], plain: t.IntN(3) != 0}
+		d := Dialer{Providers: []rdma.Provider{wire}, Options: Options{Buffers: Buffers{Count: 3 + t.IntN(2), Size: smallBuffer}}}
+		turns := 2 + t.IntN(6)
+		if t.IntN(16) == 0 {
+			d.Options.Buffers.Count, turns = 70, 3
+		}
+		ln := listen(t, ListenConfig{Providers: t.Providers}, "rdma", "127.0.0.1:0")
+		client, err := d.DialConn(t.Context(), "rdma", ln.Addr().String())
+		if d.Options.Buffers.Count == 70 && errors.Is(err, errors.ErrUnsupported) || !t.OK(err) { // the drawn queues may be too short
+			return
+		}
+		defer client.Close()
+		server, err := ln.AcceptConn(prototest.Patient(t))
+		must(t, err)
+		defer server.Close()
+		must(t, errors.Join(client.SetDeadline(time.Now().Add(patience)), server.SetDeadline(time.Now().Add(patience))))
+
+		var probing sync.WaitGroup
+		defer probing.Wait()
+		for _, c := range []*Conn{client, server} {
+			pauses := t.IntN(40)
+			probing.Go(func() { // a liveness Read may come at any moment
+				for range pauses {
+					runtime.Gosched()
 				}
-				client, server := pair(t, d, "rdma")
-				flow := 0
-				if wire.plain {
-					flow = 1
-				}
-				if want := converse(t, seed, client, server, 12, flow); !slices.Equal(wire.sends, want) {
-					t.Errorf("the client sent %v, want %v", wire.sends, want)
-				}
+				c.link.Lock()
+				defer c.link.Unlock()
+				c.probe()
 			})
 		}
-	}
+		flow := 0
+		if wire.plain {
+			flow = 1
+		}
+		want, clientErr, serverErr := converse(t.Uint64(), client, server, turns, flow)
+		if errors.Is(errors.Join(clientErr, serverErr), ErrHalfDuplex) {
+			t.Errorf("the ends took turns, but got %v and %v", clientErr, serverErr)
+		}
+		if ok := t.OK(clientErr); t.OK(serverErr) && ok && !t.Faulty && !slices.Equal(wire.sends, want) {
+			t.Errorf("the client sent %v, want %v", wire.sends, want)
+		}
+	})
 }
 
 func TestWriteOutOfTurnIsRefused(t *testing.T) {
@@ -114,7 +143,7 @@ func TestWriteOutOfTurnIsRefused(t *testing.T) {
 	send(t, client, []byte("ab"))
 	expect(t, server, []byte("a"))
 	_, err := server.Write([]byte("x"))
-	wantErr(t, err, ErrHalfDuplex)
+	wantError(t, err, ErrHalfDuplex)
 	expect(t, server, []byte("b"))
 	turn(t, server, client, []byte("now"))
 }
@@ -126,16 +155,16 @@ func TestCrossingEndsTheConnection(t *testing.T) {
 	server.link.Lock()
 	must(t, server.send([]byte("no flow message")))
 	server.link.Unlock()
-	wantErr(t, readErr(client), ErrHalfDuplex, syscall.ECONNRESET)
+	wantError(t, readErr(client), ErrHalfDuplex, syscall.ECONNRESET)
 }
 
 // Both ends write and read at once, in single bytes, which look most like flow messages.
 func TestFullDuplexNeverGivesWrongBytes(t *testing.T) {
 	var noticed int
-	for seed := range 100 {
-		fake := rdmatest.NewFake(rdmatest.FakeConfig{Seed: uint64(seed)})
-		client, server := pair(t, Dialer{Options: Options{Buffers: Buffers{Count: 3 + seed%2}}, Providers: []rdma.Provider{fake}}, "rdma")
-		data, errs := pattern(seed, 64), make([]error, 4)
+	for seed := range seeds.Range(100) {
+		fake := rdmatest.NewFake(rdmatest.FakeConfig{Seed: seed})
+		client, server := pair(t, Dialer{Options: Options{Buffers: Buffers{Count: 3 + int(seed%2)}}, Providers: []rdma.Provider{fake}}, "rdma")
+		data, errs := pattern(int(seed), 64), make([]error, 4)
 		var wg sync.WaitGroup
 		for i, c := range []*Conn{client, server} {
 			wg.Go(func() {
@@ -194,8 +223,8 @@ func TestServerGoesSilentInMidWrite(t *testing.T) {
 				expect(t, server, data[:100])
 				wire.silent.Store(true)
 			}
-			wantErr(t, <-done, syscall.ECONNRESET, os.ErrDeadlineExceeded)
-			wantErr(t, readErr(client), syscall.ECONNRESET)
+			wantError(t, <-done, syscall.ECONNRESET, os.ErrDeadlineExceeded)
+			wantError(t, readErr(client), syscall.ECONNRESET)
 		})
 	}
 }
@@ -212,5 +241,5 @@ func TestFlowReceiveTimeout(t *testing.T) {
 	}
 	send(t, server, make([]byte, 2*8192))
 	_, err := io.ReadFull(client, make([]byte, 2*8192+1)) // what had arrived is not lost
-	wantErr(t, err, syscall.ECONNRESET, os.ErrDeadlineExceeded)
+	wantError(t, err, syscall.ECONNRESET, os.ErrDeadlineExceeded)
 }

@@ -6,43 +6,25 @@ import (
 	"errors"
 	"io"
 	"math/rand/v2"
-	"runtime"
 	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/weft/weft/internal/leak"
+	"github.com/weft/weft/internal/prototest"
 	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/rdma/rdmatest"
 )
 
-const patience = time.Minute
+const patience = prototest.Patience
 
-func must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
-func wantErr(t testing.TB, err error, kinds ...error) {
-	t.Helper()
-	for _, kind := range kinds {
-		if !errors.Is(err, kind) {
-			t.Fatalf("got the error %v, want %v", err, kind)
-		}
-	}
-}
-
-func eventually(t testing.TB, what string, ok func() bool) {
-	t.Helper()
-	for start := time.Now(); !ok(); time.Sleep(time.Millisecond) {
-		if time.Since(start) > patience {
-			t.Fatal("never happened:", what)
-		}
-	}
-}
+var (
+	must       = prototest.Must
+	wantError  = prototest.WantError
+	eventually = prototest.Eventually
+	newFake    = prototest.NewFake
+)
 
 func pattern(seed, n int) []byte {
 	b := make([]byte, n)
@@ -51,21 +33,9 @@ func pattern(seed, n int) []byte {
 }
 
 func eachProvider(t *testing.T, test func(t *testing.T, network string)) {
-	for _, network := range []string{"iwarp", "shm"} {
-		if network == "iwarp" || runtime.GOOS == "linux" {
-			t.Run(network, func(t *testing.T) { leak.Check(t); test(t, network) })
-		}
+	for _, network := range prototest.HostNetworks() {
+		t.Run(network, func(t *testing.T) { leak.Check(t); test(t, network) })
 	}
-}
-
-func newFake(t *testing.T, cfg rdmatest.FakeConfig) *rdmatest.Fake {
-	f := rdmatest.NewFake(cfg)
-	t.Cleanup(func() {
-		if err := errors.Join(f.Misuse(), f.Leaks()); err != nil {
-			t.Error(err)
-		}
-	})
-	return f
 }
 
 // A tap is a provider that watches and bends the dialling side.

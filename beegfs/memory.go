@@ -15,7 +15,7 @@ func (c *Conn) LivenessKey() rdma.Remote { return c.watch.served.Remote }
 // peer reach it as far as access allows. Send the peer the region's Remote in a
 // message. It stays registered until Deregister or the connection's end.
 func (c *Conn) Register(buf []byte, access rdma.Access) (rdma.Region, error) {
-	r, err := c.link.Endpoint().Register(buf, access)
+	r, err := c.link.Register(buf, access)
 	return r, c.link.Wrap("register", err)
 }
 
@@ -23,7 +23,7 @@ func (c *Conn) Register(buf []byte, access rdma.Access) (rdma.Region, error) {
 func (c *Conn) Deregister(r rdma.Region) error {
 	c.moveMu.Lock()
 	defer c.moveMu.Unlock()
-	return c.link.Wrap("deregister", c.link.Endpoint().Deregister(r))
+	return c.link.Wrap("deregister", c.link.Deregister(r))
 }
 
 // ReadRemote fills local, a slice of a registered region, from the peer's memory.

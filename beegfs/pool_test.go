@@ -89,11 +89,11 @@ func TestPoolCapAndReuse(t *testing.T) {
 	p := newPool(t, s.cfg, s.rdma)
 	a, b := get(t, p), get(t, p)
 	_, err := p.TryGet(t.Context())
-	wantErr(t, err, ErrPoolBusy)
+	wantError(t, err, ErrPoolBusy)
 	ctx, cancel := context.WithTimeout(t.Context(), time.Millisecond)
 	defer cancel()
 	_, err = p.Get(ctx)
-	wantErr(t, err, context.DeadlineExceeded)
+	wantError(t, err, context.DeadlineExceeded)
 
 	must(t, b.SetDeadline(time.Unix(1, 0)))
 	p.Put(a)
@@ -111,7 +111,7 @@ func TestPoolCapAndReuse(t *testing.T) {
 	waiting := make(chan error)
 	go func() { _, err := p.Get(t.Context()); waiting <- err }()
 	must(t, p.Close())
-	wantErr(t, <-waiting, net.ErrClosed)
+	wantError(t, <-waiting, net.ErrClosed)
 	p.Put(a)
 	must(t, b.Close())
 	wantStats(t, p, 0, 0)
@@ -140,7 +140,7 @@ func TestPoolFallsBackAndReturns(t *testing.T) {
 	s.refuse.Store(new(""))
 	s.cfg.DisableTCP = true
 	_, err := newPool(t, s.cfg, s.rdma, s.tcp).Get(t.Context())
-	if wantErr(t, err, syscall.ECONNREFUSED); !strings.Contains(err.Error(), "connTCPFallbackEnabled") {
+	if wantError(t, err, syscall.ECONNREFUSED); !strings.Contains(err.Error(), "connTCPFallbackEnabled") {
 		t.Error(err)
 	}
 }
@@ -199,7 +199,7 @@ func TestPoolDropsIdleAfterAnError(t *testing.T) {
 	a, b, c := get(t, p), get(t, p), get(t, p)
 	p.Put(a)
 	must(t, b.SetDeadline(time.Now()))
-	wantErr(t, readErr(b), os.ErrDeadlineExceeded)
+	wantError(t, readErr(b), os.ErrDeadlineExceeded)
 	p.Put(b)
 	wantStats(t, p, 1, 0)
 

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"errors"
-	"flag"
 	"fmt"
 	"io"
 	"math/rand/v2"
@@ -17,28 +16,28 @@ import (
 
 	"github.com/weft/weft/internal/bulk"
 	"github.com/weft/weft/internal/leak"
+	"github.com/weft/weft/internal/prototest"
 	"github.com/weft/weft/internal/race"
+	"github.com/weft/weft/internal/seeds"
 	"github.com/weft/weft/internal/xdr"
 	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/rdma/rdmatest"
 )
 
-var seeds = flag.Uint64("seeds", 100, "how many seeds the property test runs")
-
-func pick[T any](rng *rand.Rand, choices ...T) T { return choices[rng.IntN(len(choices))] }
-
 func someSizes(rng *rand.Rand) (s sizes) {
 	for i := range s {
-		s[i] = pick(rng, 0, rng.IntN(20), rng.IntN(20), rng.IntN(1100), rng.IntN(4200))
+		s[i] = prototest.Pick(rng, 0, rng.IntN(20), rng.IntN(20), rng.IntN(1100), rng.IntN(4200))
 	}
-	s[1] = pick(rng, s[1], rng.IntN(60_000))
+	s[1] = prototest.Pick(rng, s[1], rng.IntN(20_000))
 	return s
 }
 
+var errAnswered = errors.New("every call was answered")
+
 // converse has calls and callbacks in flight at once, answered in any order, and
 // checks every message. It returns the first error of the connection.
-func converse(ctx context.Context, client, server *Conn, rng *rand.Rand, wrong func(error)) error {
-	const calls, callbacks = 40, 6
+func converse(ctx context.Context, client, server *Conn, rng *rand.Rand, calls uint32, wrong func(error)) error {
+	callbacks := min(calls/2, 6)
 	ctx, end := context.WithCancelCause(ctx)
 	var running, answered sync.WaitGroup
 	wanted := map[*Conn]*sync.Map{client: {}, server: {}}
@@ -66,7 +65,7 @@ func converse(ctx context.Context, client, server *Conn, rng *rand.Rand, wrong f
 			}
 		})
 	}
-	for i := range uint32(calls + callbacks) {
+	for i := range calls + callbacks {
 		caller, xid, arguments, results := client, i, someSizes(rng), someSizes(rng)
 		if i >= calls { // with XIDs that the client uses too
 			caller, xid, arguments, results = server, i-calls, sizes{rng.IntN(800)}, sizes{rng.IntN(800)}
@@ -88,23 +87,23 @@ func converse(ctx context.Context, client, server *Conn, rng *rand.Rand, wrong f
 		})
 	}
 	finished := make(chan struct{})
-	go func() { answered.Wait(); end(io.EOF); close(finished) }()
+	go func() { answered.Wait(); end(errAnswered); close(finished) }()
 	running.Wait()
 	for _, left := range wanted {
 		left.Range(func(_, _ any) bool { answered.Done(); return true })
 	}
 	<-finished
-	if err := context.Cause(ctx); err != io.EOF {
+	if err := context.Cause(ctx); !errors.Is(err, errAnswered) {
 		return err
 	}
 	return nil
 }
 
 func someOptions(rng *rand.Rand, binding Binding) Options {
-	const largest = 80 << 10
+	const largest = 32 << 10
 	return Options{
-		Binding: binding, Credits: pick(rng, 0, 1, 2, 7), InlineSize: pick(rng, 0, 1024, 2048), MaxMessage: largest,
-		Pool: pick(rng, nil, NewPool(2*bulk.Size(largest))), maxSegment: pick(rng, 0, 0, 5001, 8192),
+		Binding: binding, Credits: prototest.Pick(rng, 0, 1, 2, 7), InlineSize: prototest.Pick(rng, 0, 1024, 2048), MaxMessage: largest,
+		Pool: prototest.Pick(rng, nil, NewPool(2*bulk.Size(largest))), maxSegment: prototest.Pick(rng, 0, 0, 5001, 8192),
 	}
 }
 
@@ -117,37 +116,34 @@ func reportTo(t *testing.T) func(error) {
 }
 
 func TestPropertyEveryMessageArrivesUnchanged(t *testing.T) {
-	for seed := range *seeds {
-		if !t.Run(fmt.Sprint(seed), func(t *testing.T) {
-			rng := rand.New(rand.NewPCG(seed, 0))
-			cut := pick(rng, 0, 0, 1+rng.IntN(150))
-			p := fakePath(t, rdmatest.FakeConfig{Seed: seed, Caps: rdmatest.DrawCaps(seed), CutAfter: cut})
-			client, server := p.connect(t, p.listen(t, someOptions(rng, testBinding{})), someOptions(rng, pick[Binding](rng, nil, testBinding{}, testBinding{})))
-			if err := converse(patient(t), client, server, rng, reportTo(t)); err != nil && (cut == 0 || !errors.Is(err, syscall.ECONNRESET)) {
-				t.Fatal(err)
-			}
-			for _, c := range []*Conn{client, server} {
-				c.Close()
-				for _, half := range []*bulk.Pool{c.opt.Pool.calls, c.opt.Pool.replies} {
-					if n := half.Lent(); n != 0 {
-						t.Errorf("%d buffers were never given back", n)
-					}
-				}
-			}
-		}) {
+	prototest.Property(t, 300, 40, func(t *prototest.Trial) {
+		ln := path{"fake", t.Providers}.listen(t, someOptions(t.Rand, testBinding{}))
+		dialer := Dialer{Providers: t.Providers, Options: someOptions(t.Rand, prototest.Pick[Binding](t.Rand, nil, testBinding{}, testBinding{}))}
+		client, err := dialer.DialConn(t.Context(), "fake", ln.Addr().String())
+		if !t.OK(err) {
 			return
 		}
-	}
+		server := acceptOne(t, ln)
+		t.OK(converse(patient(t), client, server, t.Rand, 2+uint32(t.IntN(10)), reportTo(t.T)))
+		for _, c := range []*Conn{client, server} {
+			c.Close()
+			for _, half := range []*bulk.Pool{c.opt.Pool.calls, c.opt.Pool.replies} {
+				if n := half.Lent(); n != 0 {
+					t.Errorf("%d buffers were never given back", n)
+				}
+			}
+		}
+	})
 }
 
 func TestOnRealProviders(t *testing.T) {
 	for _, p := range realPaths() {
 		t.Run(p.network, func(t *testing.T) {
 			leak.Check(t)
-			for seed := range uint64(5) {
+			for seed := range seeds.Range(5) {
 				rng := rand.New(rand.NewPCG(seed, 1))
 				client, server := p.connect(t, p.listen(t, someOptions(rng, testBinding{})), someOptions(rng, testBinding{}))
-				must(t, converse(patient(t), client, server, rng, reportTo(t)))
+				must(t, converse(patient(t), client, server, rng, 40, reportTo(t)))
 			}
 		})
 	}

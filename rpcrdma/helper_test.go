@@ -3,44 +3,23 @@ package rpcrdma
 import (
 	"bytes"
 	"context"
-	"errors"
 	"fmt"
-	"math/rand/v2"
-	"runtime"
 	"slices"
 	"testing"
-	"time"
 
+	"github.com/weft/weft/internal/prototest"
 	"github.com/weft/weft/internal/xdr"
 	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/rdma/rdmatest"
 )
 
-func must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
+var (
+	must      = prototest.Must
+	wantError = prototest.WantError
+	patient   = prototest.Patient
+)
 
-func wantError(t testing.TB, err, want error) {
-	t.Helper()
-	if !errors.Is(err, want) {
-		t.Fatalf("got error %v, want %v", err, want)
-	}
-}
-
-func patient(t testing.TB) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
-	t.Cleanup(cancel)
-	return ctx
-}
-
-var noise = func() []byte {
-	b := make([]byte, 2<<20)
-	_, _ = rand.NewChaCha8([32]byte{}).Read(b) // never fails
-	return b
-}()
+var noise = prototest.Noise(2 << 20)
 
 // The test program's one procedure takes the sizes of the three opaques that it is to
 // return, and then three opaques. The second of each three may be placed directly.
@@ -110,17 +89,15 @@ type path struct {
 	providers []rdma.Provider
 }
 
-func realPaths() []path {
-	if runtime.GOOS == "linux" {
-		return []path{{network: "shm"}, {network: "iwarp"}}
+func realPaths() (paths []path) {
+	for _, network := range prototest.HostNetworks() {
+		paths = append(paths, path{network: network})
 	}
-	return []path{{network: "iwarp"}}
+	return paths
 }
 
 func fakePath(t testing.TB, cfg rdmatest.FakeConfig) path {
-	fake := rdmatest.NewFake(cfg)
-	t.Cleanup(func() { must(t, errors.Join(fake.Misuse(), fake.Leaks())) })
-	return path{"fake", []rdma.Provider{fake}}
+	return path{"fake", []rdma.Provider{prototest.NewFake(t, cfg)}}
 }
 
 func (p path) listen(t testing.TB, opt Options) *Listener {

@@ -6,15 +6,15 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"math/rand/v2"
 	"net"
-	"sync"
 	"syscall"
 	"testing"
 	"time"
 
 	"github.com/weft/weft/internal/leak"
+	"github.com/weft/weft/internal/prototest"
 	"github.com/weft/weft/internal/race"
+	"github.com/weft/weft/internal/seeds"
 	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/rdma/rdmatest"
 )
@@ -31,48 +31,6 @@ func expect(ctx context.Context, c *Conn, want []byte) error {
 	return nil
 }
 
-// flood sends the sizes both ways at once.
-func flood(t *testing.T, a, b *Conn, sizes []int) {
-	ctx := bounded(t)
-	var running sync.WaitGroup
-	for _, c := range []*Conn{a, b} {
-		for _, step := range []func([]byte) error{
-			func(m []byte) error { return c.Write(ctx, m) },
-			func(m []byte) error { return expect(ctx, c, m) },
-		} {
-			running.Go(func() {
-				for _, size := range sizes {
-					if err := step(noise(size)); err != nil {
-						t.Error(err)
-						return
-					}
-				}
-			})
-		}
-	}
-	running.Wait()
-}
-
-func TestFloodWithFewCredits(t *testing.T) {
-	leak.Check(t)
-	for seed := range uint64(60) {
-		t.Run(fmt.Sprint(seed), func(t *testing.T) {
-			r := rand.New(rand.NewPCG(seed, 0))
-			draw := func() Options { return Options{Credits: 2 + r.IntN(2), FragmentSize: minReceiveSize + r.IntN(400)} }
-			a, b := pair(t, "rdma", newFake(t, rdmatest.FakeConfig{Seed: seed, Caps: rdmatest.DrawCaps(seed)}), draw(), draw())
-			sizes := make([]int, 40)
-			for i := range sizes {
-				sizes[i] = 1 + r.IntN(1<<r.IntN(12))
-			}
-			flood(t, a, b, sizes)
-			must(t, a.Close())
-			if _, err := b.ReadMessage(bounded(t)); err != io.EOF {
-				t.Errorf("after the peer's Close: %v", err)
-			}
-		})
-	}
-}
-
 func TestGrantsDoNotEchoForEver(t *testing.T) {
 	for target := minCredits; target < 300; target++ {
 		if k := (credits{theirs: target - 1, target: target}); k.low() {
@@ -83,15 +41,15 @@ func TestGrantsDoNotEchoForEver(t *testing.T) {
 
 func TestSizesAroundLimits(t *testing.T) {
 	leak.Check(t)
-	for _, network := range hostNetworks() {
+	for _, network := range prototest.HostNetworks() {
 		a, b := pair(t, network, nil, Options{}, Options{})
 		sizes := []int{defaultMaxMessage}
 		for _, limit := range []int{2, smallestBuffer, defaultFragmentSize - dataOffset, smallMessage, 44 << 10, defaultCredits * (defaultFragmentSize - dataOffset)} {
 			sizes = append(sizes, limit-1, limit, limit+1)
 		}
-		flood(t, a, b, sizes)
+		must(t, errors.Join(flood(patient(t), a, b, sizes)...))
 		for _, size := range []int{0, defaultMaxMessage + 1} {
-			if err := a.Write(bounded(t), make([]byte, size)); !errors.Is(err, syscall.EMSGSIZE) {
+			if err := a.Write(patient(t), make([]byte, size)); !errors.Is(err, syscall.EMSGSIZE) {
 				t.Errorf("writing %d bytes: %v", size, err)
 			}
 		}
@@ -103,7 +61,7 @@ func TestSlowReaderBoundsMemoryAndStillWrites(t *testing.T) {
 	a, b := pair(t, "rdma", newFake(t, rdmatest.FakeConfig{}), cfg, cfg)
 	message, sent := noise(100_000), 0
 	for ; sent < 100; sent++ { // until a Write is cut short, and the next sends nothing
-		ctx, cancel := context.WithTimeout(bounded(t), 100*time.Millisecond)
+		ctx, cancel := context.WithTimeout(patient(t), 100*time.Millisecond)
 		err := a.Write(ctx, message)
 		if cancel(); err != nil && b.Stats().MessagesReceived >= readAhead/minFragmentedSize {
 			break
@@ -114,21 +72,21 @@ func TestSlowReaderBoundsMemoryAndStillWrites(t *testing.T) {
 	if sent*len(message) > readAhead+2*cfg.MaxMessage {
 		t.Fatalf("%d messages were taken unread", sent)
 	}
-	must(t, b.Write(bounded(t), message[:40_000]))
-	must(t, expect(bounded(t), a, message[:40_000]))
+	must(t, b.Write(patient(t), message[:40_000]))
+	must(t, expect(patient(t), a, message[:40_000]))
 	closed := make(chan error)
 	go func() { closed <- a.Close() }()
 	for range sent {
-		must(t, expect(bounded(t), b, message))
+		must(t, expect(patient(t), b, message))
 	}
 	must(t, <-closed)
-	if _, err := b.ReadMessage(bounded(t)); err != io.EOF {
+	if _, err := b.ReadMessage(patient(t)); err != io.EOF {
 		t.Errorf("after the last message: %v", err)
 	}
 }
 
 func TestUnevenDescriptorsAndInvalidation(t *testing.T) {
-	for _, network := range append(hostNetworks(), "fake") {
+	for _, network := range append(prototest.HostNetworks(), "fake") {
 		t.Run(network, func(t *testing.T) {
 			var providers []rdma.Provider
 			if network == "fake" {
@@ -156,8 +114,8 @@ func TestUnevenDescriptorsAndInvalidation(t *testing.T) {
 			}
 			want := noise(1<<20 - 1)
 			must(t, server.WriteRemote(ours.Slice(0, copy(ours.Data, want)), list))
-			must(t, server.WriteInvalidate(bounded(t), noise(20_000), list[1].Token))
-			m, err := client.ReadMessage(bounded(t))
+			must(t, server.WriteInvalidate(patient(t), noise(20_000), list[1].Token))
+			m, err := client.ReadMessage(patient(t))
 			must(t, err)
 			if !bytes.HasPrefix(theirs, want) || m.Invalidated() != list[1].Token {
 				t.Errorf("the Write changed the data, or token %#x was invalidated", m.Invalidated())
@@ -173,13 +131,13 @@ func TestUnevenDescriptorsAndInvalidation(t *testing.T) {
 
 func TestCutFreesEveryCaller(t *testing.T) {
 	leak.Check(t)
-	for seed := range uint64(20) {
+	for seed := range seeds.Range(20) {
 		cfg := Options{Credits: 3, FragmentSize: 256}
-		a, b := pair(t, "rdma", newFake(t, rdmatest.FakeConfig{Seed: seed, CutAfter: 20 + int(seed)}), cfg, cfg)
-		if err := a.Write(bounded(t), noise(100_000)); !errors.Is(err, syscall.ECONNRESET) {
+		a, b := pair(t, "rdma", newFake(t, rdmatest.FakeConfig{Seed: seed, CutAfter: 20 + int(seed%100)}), cfg, cfg)
+		if err := a.Write(patient(t), noise(100_000)); !errors.Is(err, syscall.ECONNRESET) {
 			t.Errorf("seed %d: Write: %v", seed, err)
 		}
-		if _, err := b.ReadMessage(bounded(t)); !errors.Is(err, syscall.ECONNRESET) {
+		if _, err := b.ReadMessage(patient(t)); !errors.Is(err, syscall.ECONNRESET) {
 			t.Errorf("seed %d: ReadMessage: %v", seed, err)
 		}
 	}
@@ -189,7 +147,7 @@ func TestMessagesAllocateNothing(t *testing.T) {
 	if race.Enabled {
 		t.Skip("the race detector empties pools")
 	}
-	for _, network := range hostNetworks() {
+	for _, network := range prototest.HostNetworks() {
 		a, b := pair(t, network, nil, Options{}, Options{})
 		message := noise(20_000)
 		theirs, err := a.Register(message, rdma.AccessRemoteRead)
@@ -236,9 +194,9 @@ func TestDefaultPorts(t *testing.T) {
 		var ports []uint16
 		fake := newFake(t, rdmatest.FakeConfig{Caps: rdma.Caps{Gather: 1, Immediate: test.immediate}})[0]
 		providers := []rdma.Provider{named{fake, test.name, &ports}}
-		ln, err := (&ListenConfig{Providers: providers}).Listen(bounded(t), "rdma", test.listen)
+		ln, err := (&ListenConfig{Providers: providers}).Listen(patient(t), "rdma", test.listen)
 		must(t, err)
-		c, err := (&Dialer{Providers: providers}).DialConn(bounded(t), test.name, "::1")
+		c, err := (&Dialer{Providers: providers}).DialConn(patient(t), test.name, "::1")
 		must(t, err)
 		if fmt.Sprint(ports) != test.tried || c.RemoteAddr().(*net.TCPAddr).Port != int(ports[len(ports)-1]) {
 			t.Errorf("%+v: tried %v and reached %v", test, ports, c.RemoteAddr())

@@ -2,56 +2,29 @@ package smbdirect
 
 import (
 	"context"
-	"errors"
-	"math/rand/v2"
 	"net"
-	"runtime"
 	"testing"
 	"time"
 
 	"github.com/weft/weft/internal/link"
+	"github.com/weft/weft/internal/prototest"
 	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/rdma/rdmatest"
 )
 
-func must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
-func bounded(t testing.TB) context.Context {
-	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
-	t.Cleanup(cancel)
-	return ctx
-}
-
-// noise returns n bytes that differ from those of any other n.
-func noise(n int) []byte {
-	b, source := make([]byte, n+8), rand.NewPCG(uint64(n), 1)
-	for i := 0; i < n; i += 8 {
-		le.PutUint64(b[i:], source.Uint64())
-	}
-	return b[:n:n]
-}
+var (
+	must      = prototest.Must
+	wantError = prototest.WantError
+	patient   = prototest.Patient
+	noise     = prototest.Noise
+)
 
 func newFake(t *testing.T, cfg rdmatest.FakeConfig) []rdma.Provider {
-	fake := rdmatest.NewFake(cfg)
-	t.Cleanup(func() { must(t, errors.Join(fake.Misuse(), fake.Leaks())) })
-	return []rdma.Provider{fake}
-}
-
-// hostNetworks are the providers that need no device.
-func hostNetworks() []string {
-	if runtime.GOOS == "linux" {
-		return []string{"shm", "iwarp"}
-	}
-	return []string{"iwarp"}
+	return []rdma.Provider{prototest.NewFake(t, cfg)}
 }
 
 func listen(t testing.TB, network string, lc ListenConfig) *Listener {
-	ln, err := lc.Listen(bounded(t), network, "127.0.0.1:0")
+	ln, err := lc.Listen(patient(t), network, "127.0.0.1:0")
 	must(t, err)
 	t.Cleanup(func() { ln.Close() })
 	return ln
@@ -60,10 +33,10 @@ func listen(t testing.TB, network string, lc ListenConfig) *Listener {
 func pair(t testing.TB, network string, providers []rdma.Provider, dialling, listening Options) (client, server *Conn) {
 	t.Helper()
 	ln := listen(t, network, ListenConfig{Options: listening, Providers: providers})
-	client, err := (&Dialer{Options: dialling, Providers: providers}).DialConn(bounded(t), network, ln.Addr().String())
+	client, err := (&Dialer{Options: dialling, Providers: providers}).DialConn(patient(t), network, ln.Addr().String())
 	must(t, err)
 	t.Cleanup(func() { client.Close() })
-	server, err = ln.AcceptConn(bounded(t))
+	server, err = ln.AcceptConn(patient(t))
 	must(t, err)
 	t.Cleanup(func() { server.Close() })
 	return client, server
@@ -96,10 +69,10 @@ func openRaw(t *testing.T, ep rdma.Endpoint, connect func() error) *rawPeer {
 }
 
 func dialRaw(t *testing.T, providers []rdma.Provider, ln *Listener) *rawPeer {
-	ep, err := providers[0].Resolve(bounded(t), rdma.Route{Remote: addrOf(ln)}, rawConfig.Endpoint())
+	ep, err := providers[0].Resolve(patient(t), rdma.Route{Remote: addrOf(ln)}, rawConfig.Endpoint())
 	must(t, err)
 	return openRaw(t, ep, func() error {
-		_, err := ep.Connect(bounded(t), rdma.Params{})
+		_, err := ep.Connect(patient(t), rdma.Params{})
 		return err
 	})
 }
@@ -125,7 +98,7 @@ func (p *rawPeer) next(t *testing.T) (b []byte) {
 	t.Helper()
 	p.link.Lock()
 	defer p.link.Unlock()
-	must(t, p.link.Wait(bounded(t), func() bool { return len(p.received) > 0 }))
+	must(t, p.link.Wait(patient(t), func() bool { return len(p.received) > 0 }))
 	b, p.received = p.received[0], p.received[1:]
 	return b
 }
@@ -146,7 +119,7 @@ func rawPair(t *testing.T, opt Options) (*rawPeer, *Conn) {
 	p := dialRaw(t, providers, ln)
 	p.send(windows.encodeRequest())
 	p.next(t)
-	c, err := ln.AcceptConn(bounded(t))
+	c, err := ln.AcceptConn(patient(t))
 	must(t, err)
 	t.Cleanup(func() { c.Close() })
 	return p, c

@@ -14,7 +14,7 @@ import (
 	"github.com/weft/weft/rdma/rdmatest"
 )
 
-func wantError(t *testing.T, err, kind error, text string) {
+func wantReason(t *testing.T, err, kind error, text string) {
 	t.Helper()
 	if !errors.Is(err, kind) || !strings.Contains(err.Error(), text) {
 		t.Errorf("got %v; want %v that says %q", err, kind, text)
@@ -47,7 +47,7 @@ func TestBadRequestGetsFailureReply(t *testing.T) {
 		if r, _ := parseResponse(p.next(t), 0); r.status != test.status || r.maxVersion != version {
 			t.Errorf("%s: the reply is %+v", text, r)
 		}
-		wantError(t, <-refusals, rdma.ErrProtocol, text)
+		wantReason(t, <-refusals, rdma.ErrProtocol, text)
 	}
 }
 
@@ -56,12 +56,12 @@ func TestSilentPeerIsDropped(t *testing.T) {
 	dialRaw(t, providers, listen(t, "rdma", ListenConfig{
 		Options: Options{PeerTimeout: 20 * time.Millisecond}, Providers: providers, Refused: func(_ net.Addr, err error) { refusals <- err },
 	}))
-	wantError(t, <-refusals, os.ErrDeadlineExceeded, "did not negotiate")
+	wantReason(t, <-refusals, os.ErrDeadlineExceeded, "did not negotiate")
 }
 
 func TestBadResponse(t *testing.T) {
 	providers := newFake(t, rdmatest.FakeConfig{})
-	ln, err := providers[0].Listen(bounded(t), rdma.Addr{Port: 1}, rdma.ListenOptions{})
+	ln, err := providers[0].Listen(patient(t), rdma.Addr{Port: 1}, rdma.ListenOptions{})
 	must(t, err)
 	defer ln.Close()
 	good := response{offer: windows, negotiated: version, granted: 1}.encode()
@@ -77,17 +77,17 @@ func TestBadResponse(t *testing.T) {
 	} {
 		failed := make(chan error)
 		go func() {
-			_, err := (&Dialer{Providers: providers}).DialConn(bounded(t), "rdma", "127.0.0.1:1")
+			_, err := (&Dialer{Providers: providers}).DialConn(patient(t), "rdma", "127.0.0.1:1")
 			failed <- err
 		}()
-		request, err := ln.Next(bounded(t))
+		request, err := ln.Next(patient(t))
 		must(t, err)
 		ep, err := request.Open(rawConfig.Endpoint())
 		must(t, err)
-		p := openRaw(t, ep, func() error { return request.Accept(bounded(t), rdma.Params{}) })
+		p := openRaw(t, ep, func() error { return request.Accept(patient(t), rdma.Params{}) })
 		p.next(t)
 		p.send(reply)
-		wantError(t, <-failed, syscall.ECONNRESET, text)
+		wantReason(t, <-failed, syscall.ECONNRESET, text)
 	}
 }
 
@@ -110,9 +110,9 @@ func TestBadFragmentLosesNothingDelivered(t *testing.T) {
 		p, c := rawPair(t, Options{Credits: 4})
 		p.send(append([][]byte{plain}, messages...)...)
 		<-c.Done()
-		must(t, expect(bounded(t), c, []byte("hello")))
-		_, err := c.ReadMessage(bounded(t))
-		wantError(t, err, rdma.ErrProtocol, text)
+		must(t, expect(patient(t), c, []byte("hello")))
+		_, err := c.ReadMessage(patient(t))
+		wantReason(t, err, rdma.ErrProtocol, text)
 	}
 }
 
@@ -122,11 +122,11 @@ func TestEmptyAmongFragments(t *testing.T) {
 		fragment{requested: 9, remaining: 2, data: []byte("ab")}.encode(), fragment{requested: 9}.encode(),
 		fragment{requested: 9, data: []byte("cd")}.encode(),
 	)
-	must(t, expect(bounded(t), c, []byte("abcd")))
+	must(t, expect(patient(t), c, []byte("abcd")))
 
 	// One credit at a time, each asking for an answer, tempts it to send one.
 	written := make(chan error)
-	go func() { written <- c.Write(bounded(t), noise(2000)) }()
+	go func() { written <- c.Write(patient(t), noise(2000)) }()
 	for got := 0; got < 2000; {
 		p.send(fragment{requested: 9, granted: 1, flags: flagResponseRequested}.encode())
 		f := p.nextFragment(t)
@@ -139,28 +139,28 @@ func TestEmptyAmongFragments(t *testing.T) {
 
 	p.send(fragment{requested: 9, remaining: 2, data: []byte("ab")}.encode())
 	p.close()
-	_, err := c.ReadMessage(bounded(t))
-	wantError(t, err, syscall.ECONNRESET, "middle of a message")
+	_, err := c.ReadMessage(patient(t))
+	wantReason(t, err, syscall.ECONNRESET, "middle of a message")
 }
 
 func TestKeepAlive(t *testing.T) {
 	a, b := pair(t, "rdma", newFake(t, rdmatest.FakeConfig{}), Options{KeepAlive: 5 * time.Millisecond, Credits: 2}, Options{Credits: 2})
-	for ctx := bounded(t); a.Stats().KeepAlives < 8; time.Sleep(time.Millisecond) {
+	for ctx := patient(t); a.Stats().KeepAlives < 8; time.Sleep(time.Millisecond) {
 		must(t, ctx.Err())
 	}
-	flood(t, a, b, []int{1})
+	must(t, errors.Join(flood(patient(t), a, b, []int{1})...))
 }
 
 func TestTimers(t *testing.T) {
 	p, c := rawPair(t, Options{KeepAlive: 100 * time.Millisecond, PeerTimeout: 500 * time.Millisecond})
 	p.send(fragment{requested: 255, granted: 9}.encode())
 	_, starved := rawPair(t, Options{PeerTimeout: 500 * time.Millisecond})
-	wantError(t, starved.Write(bounded(t), []byte{1}), os.ErrDeadlineExceeded, "granted no credit")
+	wantReason(t, starved.Write(patient(t), []byte{1}), os.ErrDeadlineExceeded, "granted no credit")
 	if f := p.nextFragment(t); f.flags != flagResponseRequested {
 		t.Errorf("the keepalive is %+v", f)
 	}
-	_, err := c.ReadMessage(bounded(t))
-	wantError(t, err, os.ErrDeadlineExceeded, "not answered a keepalive")
+	_, err := c.ReadMessage(patient(t))
+	wantReason(t, err, os.ErrDeadlineExceeded, "not answered a keepalive")
 }
 
 func FuzzWire(f *testing.F) {
@@ -196,7 +196,7 @@ func TestSilentPeersMakeWay(t *testing.T) {
 	for range silent {
 		dialRaw(t, providers, ln)
 	}
-	c, err := (&Dialer{Providers: providers}).DialConn(bounded(t), "rdma", ln.Addr().String())
+	c, err := (&Dialer{Providers: providers}).DialConn(patient(t), "rdma", ln.Addr().String())
 	must(t, err)
 	defer c.Close()
 	if err := <-refusals; !errors.Is(err, os.ErrDeadlineExceeded) || !strings.Contains(err.Error(), "others were waiting") {

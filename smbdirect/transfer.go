@@ -15,13 +15,13 @@ func (c *Conn) Register(buf []byte, access rdma.Access) (rdma.Region, error) {
 	if int64(len(buf)) > math.MaxUint32 {
 		return rdma.Region{}, c.link.Wrap("register", check.Invalid("%d bytes do not fit a descriptor", len(buf)))
 	}
-	r, err := c.link.Endpoint().Register(buf, access)
+	r, err := c.link.Register(buf, access)
 	return r, c.link.Wrap("register", err)
 }
 
 // Deregister ends all access to r. No ReadRemote or WriteRemote may be using it.
 func (c *Conn) Deregister(r rdma.Region) error {
-	return c.link.Wrap("deregister", c.link.Endpoint().Deregister(r))
+	return c.link.Wrap("deregister", c.link.Deregister(r))
 }
 
 // ReadRemote fills dst, which is registered, from the peer's memory by RDMA Read.

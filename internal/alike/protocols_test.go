@@ -52,8 +52,8 @@ type settings struct {
 	providers []rdma.Provider
 	timeout   time.Duration
 	backlog   int
-	refused   func(net.Addr, error) // the root package has it as a trace hook
-	bad       int                   // if negative, an option is out of range
+	refused   func(net.Addr, error)
+	bad       int // if negative, an option is out of range
 }
 
 // A protocol is one package, with its types taken away.
@@ -79,7 +79,7 @@ func describe[C conn, L listener[C]](name string, message []byte,
 			return newDialer(s).DialContext(context.Background(), network, address)
 		},
 		listen: func(s settings, network, address string) (net.Listener, error) {
-			return newConfig(s).Listen(weft.WithTrace(context.Background(), &weft.Trace{Refused: s.refused}), network, address)
+			return newConfig(s).Listen(context.Background(), network, address)
 		},
 		shortDial: func(network, address string) (conn, error) { return dial(network, address) },
 		shortOpen: func(network, address string) (net.Listener, error) { return listen(network, address) },
@@ -93,7 +93,7 @@ var protocols = []protocol{
 			return &weft.Dialer{Timeout: s.timeout, Providers: s.providers, Options: weft.Options{SendQueue: s.bad}}
 		},
 		func(s settings) listenConfig[*weft.Listener] {
-			return &weft.ListenConfig{Backlog: s.backlog, Providers: s.providers, Options: weft.Options{SendQueue: s.bad}}
+			return &weft.ListenConfig{Backlog: s.backlog, Refused: s.refused, Providers: s.providers, Options: weft.Options{SendQueue: s.bad}}
 		}),
 	describe("rpcrdma", xdr.Append(nil, 1<<31|40, 7, xdr.Call, 2, 100003, 3, 0, 0, 0, 0, 0), rpcrdma.Dial, rpcrdma.Listen,
 		func(s settings) dialer[*rpcrdma.Conn] {

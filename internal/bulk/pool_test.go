@@ -13,6 +13,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/weft/weft/internal/seeds"
 	"github.com/weft/weft/rdma"
 )
 
@@ -37,7 +38,7 @@ func (l locker) Deregister(r rdma.Region) error {
 }
 
 func TestPoolStaysInBoundsAndShrinks(t *testing.T) {
-	for seed := range uint64(20) {
+	for seed := range seeds.Range(20) {
 		synctest.Test(t, func(t *testing.T) {
 			const limit = 400 << 10
 			var (

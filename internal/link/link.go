@@ -67,7 +67,8 @@ type Handler interface {
 }
 
 // A Link is a connection that carries messages. Its lock is the pump's, and also
-// serves the protocol. Every method but Start, Recheck, Done, Wrap and Endpoint needs it held.
+// serves the protocol. Every method needs it held but Start, Recheck, Done, Wrap,
+// Endpoint, Register and Deregister.
 type Link struct {
 	pump.Pump
 	Path
@@ -110,6 +111,26 @@ func (l *Link) Start(handler Handler) {
 
 // Endpoint returns the endpoint, for its addresses and for registering memory.
 func (l *Link) Endpoint() rdma.Endpoint { return l.ep }
+
+// Register is the endpoint's, but after the link's end it tells why that came,
+// where the endpoint knows only that it is closed.
+func (l *Link) Register(buf []byte, access rdma.Access) (rdma.Region, error) {
+	r, err := l.ep.Register(buf, access)
+	if err != nil {
+		l.Lock()
+		defer l.Unlock()
+		err = cmp.Or(l.SendErr(), err)
+	}
+	return r, err
+}
+
+// Deregister is the endpoint's, but succeeds if the link's end has done its work.
+func (l *Link) Deregister(r rdma.Region) error {
+	if err := l.ep.Deregister(r); !errors.Is(err, net.ErrClosed) {
+		return err
+	}
+	return nil
+}
 
 // Done is closed when the link has ended.
 func (l *Link) Done() <-chan struct{} { return l.done }
