@@ -53,6 +53,7 @@ func (d *Dialer) DialConn(ctx context.Context, network, address string) (*Conn, 
 		if err != nil {
 			return nil, err
 		}
+		c.user.Alone = d.Options.Pool == nil
 		c.link.Network, c.link.Choice = network, choice
 		return c, nil
 	})

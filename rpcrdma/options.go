@@ -92,6 +92,9 @@ func (o Options) link() link.Config {
 // A Pool bounds the registered memory that connections use for large messages. It
 // grows on demand, and gives back what has been idle for a few seconds. At the
 // limit, connections wait their turn.
+//
+// Calls and replies have half each. Of either, a connection that holds a message
+// gets another only if it then holds no more than is left for the others.
 type Pool struct {
 	limit int
 	// Each has half, so that calls waiting for a server cannot keep out the

@@ -1,6 +1,9 @@
 // Package bulk is a bounded pool of large, registered buffers that connections
 // share. It grows on demand and shrinks when idle.
 //
+// No user can take it all: one that holds a buffer gets another only if it then
+// holds no more than is left. So one gets half at most, the next half of the rest.
+//
 // A registration belongs to one connection, so a buffer stays registered with the
 // last that used it, and moves to another only when the pool is at its limit.
 package bulk
@@ -43,16 +46,19 @@ type Pool struct {
 
 	mu       sync.Mutex
 	size     int
-	lent     int       // buffers
-	idle     []*Buffer // longest idle first
-	stale    int       // how many of them were idle at the last sweep
+	lent     int           // buffers
+	claims   map[*User]int // the bytes that count toward each share, lent or waited for
+	claimed  int           // their sum
+	eased    chan struct{} // closed when claims next fall, if anyone waits for that
+	idle     []*Buffer     // longest idle first
+	stale    int           // how many of them were idle at the last sweep
 	sweeper  *time.Timer
 	sweeping bool
 }
 
 // New returns an empty pool.
 func New(limit int) *Pool {
-	return &Pool{limit: limit, turn: make(chan struct{}, 1), freed: make(chan struct{}, 1)}
+	return &Pool{limit: limit, claims: make(map[*User]int), turn: make(chan struct{}, 1), freed: make(chan struct{}, 1)}
 }
 
 // NewPair returns two pools, each with this limit, that free each other's idle
@@ -81,6 +87,7 @@ type Registrar interface {
 type User struct {
 	Endpoint Registrar
 	Done     <-chan struct{} // ends its waits
+	Alone    bool            // the pools are its own, so it may take all
 }
 
 // A Buffer holds only what its user has put there, or zeros.
@@ -110,10 +117,14 @@ func (p *Pool) Get(ctx context.Context, user *User, n int, register bool) (*Buff
 	if size > p.limit {
 		return nil, fmt.Errorf("a buffer of %d bytes exceeds the memory limit of %d: %w", size, p.limit, syscall.ENOMEM)
 	}
+	if err := p.claim(ctx, user, size); err != nil {
+		return nil, err
+	}
 	select {
 	case p.turn <- struct{}{}:
 	default:
 		if err := await(ctx, user, p.turn, nil); err != nil {
+			p.giveUp(user, size)
 			return nil, err
 		}
 	}
@@ -122,6 +133,7 @@ func (p *Pool) Get(ctx context.Context, user *User, n int, register bool) (*Buff
 	b := p.take(user, size)
 	for ; b == nil; b = p.take(user, size) {
 		if err := await(ctx, user, nil, p.freed); err != nil {
+			p.giveUp(user, size)
 			return nil, err
 		}
 	}
@@ -261,6 +273,7 @@ func (b *Buffer) Release() {
 	p := b.pool
 	p.mu.Lock()
 	p.lent--
+	p.unclaim(b.user, len(b.Data))
 	p.idle = append(p.idle, b)
 	if !p.sweeping {
 		p.scheduleSweep()

@@ -115,3 +115,46 @@ func TestPairSharesLockedMemory(t *testing.T) {
 		b.Release()
 	})
 }
+
+func TestNoUserTakesItAll(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const n = 1 << 20
+		p := New(16 * Size(n))
+		// hoard takes buffers until it has to wait.
+		hoard := func(user *User) (held []*Buffer) {
+			ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+			defer cancel()
+			for b, err := p.Get(ctx, user, n, false); err == nil; b, err = p.Get(ctx, user, n, false) {
+				held = append(held, b)
+			}
+			return held
+		}
+		greedy, waited := new(User), make(chan *Buffer, 1)
+		held := hoard(greedy)
+		if len(held) != 8 {
+			t.Fatalf("one user got %d of 16 buffers", len(held))
+		}
+		go func() {
+			b, _ := p.Get(t.Context(), greedy, n, false)
+			waited <- b
+		}()
+		synctest.Wait()
+		for _, want := range []int{4, 2, 1} {
+			got := hoard(new(User))
+			if held = append(held, got...); len(got) != want {
+				t.Fatalf("a later user got %d buffers, want %d", len(got), want)
+			}
+		}
+		small, err := p.Get(t.Context(), greedy, 1, false)
+		if err != nil || len(waited) > 0 {
+			t.Fatalf("a small buffer: %v; %d large ones beyond the share", err, len(waited))
+		}
+		for _, b := range append(held, small) {
+			b.Release()
+		}
+		(<-waited).Release()
+		if got := hoard(&User{Alone: true}); len(got) != 16 || len(p.claims) != 0 || p.claimed != 0 {
+			t.Errorf("a user on its own got %d buffers, and %d bytes are still claimed", len(got), p.claimed)
+		}
+	})
+}
