@@ -4,20 +4,19 @@ import (
 	"bytes"
 	"context"
 	"errors"
-	"fmt"
 	"io"
-	"log/slog"
 	"net"
 	"net/netip"
 	"os"
 	"slices"
 	"strings"
-	"sync"
 	"syscall"
 	"testing"
 	"time"
 
+	"github.com/weft/weft/internal/bulk"
 	"github.com/weft/weft/internal/leak"
+	"github.com/weft/weft/internal/prototest"
 	"github.com/weft/weft/internal/xdr"
 	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/rdma/rdmatest"
@@ -144,34 +143,6 @@ func TestMissingAttributesAreFetched(t *testing.T) {
 	}
 }
 
-type lockedBuffer struct {
-	mu   sync.Mutex
-	text strings.Builder
-}
-
-func (b *lockedBuffer) Write(p []byte) (int, error) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.text.Write(p)
-}
-
-func (b *lockedBuffer) await(t *testing.T, want string) {
-	t.Helper()
-	eventually(t, func() error {
-		b.mu.Lock()
-		defer b.mu.Unlock()
-		if !strings.Contains(b.text.String(), want) {
-			return fmt.Errorf("the log lacks %q:\n%s", want, b.text.String())
-		}
-		return nil
-	})
-}
-
-func logged() (*slog.Logger, *lockedBuffer) {
-	b := new(lockedBuffer)
-	return slog.New(slog.NewTextHandler(b, nil)), b
-}
-
 func TestABackendThatFailsIsNeverAnsweredFor(t *testing.T) {
 	for reason, fail := range map[string]func(net.Conn){
 		"the server closed the connection": func(c net.Conn) { c.Close() },
@@ -181,12 +152,12 @@ func TestABackendThatFailsIsNeverAnsweredFor(t *testing.T) {
 	} {
 		t.Run(reason, func(t *testing.T) {
 			leak.Check(t)
-			log, text := logged()
+			text, log := prototest.NewJournal(t)
 			client, server := chain(t, newBackend(t), &Gateway{Options: Options{Log: log}})
 			pass(t, client, server, withData(call3(1, write3, 4, 7, 0, 0, 3, 2), []byte("abc")))
 			fail(server)
 			wantEnd(t, client)
-			text.await(t, reason)
+			text.Await(t, reason)
 		})
 	}
 }
@@ -220,7 +191,7 @@ func TestStoppingLetsCallsFinish(t *testing.T) {
 
 func TestWhoGetsIn(t *testing.T) {
 	providers := []rdma.Provider{rdmatest.NewFake(rdmatest.FakeConfig{})} // on which a client can have any address
-	log, text := logged()
+	text, log := prototest.NewJournal(t)
 	b := newBackend(t)
 	g := &Gateway{Backend: b.addr, Options: Options{
 		Allow: []netip.Prefix{netip.MustParsePrefix("192.0.2.0/24")}, MaxClients: 2, Providers: providers, Log: log,
@@ -237,7 +208,7 @@ func TestWhoGetsIn(t *testing.T) {
 	if _, err := dial("198.51.100.1:700"); !errors.Is(err, syscall.ECONNREFUSED) {
 		t.Fatalf("a stranger got %v", err)
 	}
-	text.await(t, "--allow")
+	text.Await(t, "--allow")
 
 	for from, privileged := range map[string]bool{"192.0.2.7:40000": false, "192.0.2.7:700": os.Geteuid() == 0} {
 		_, err := dial(from)
@@ -250,5 +221,47 @@ func TestWhoGetsIn(t *testing.T) {
 	if _, err := dial("192.0.2.8:40000"); !errors.Is(err, syscall.ECONNREFUSED) {
 		t.Fatalf("one client too many got %v", err)
 	}
-	text.await(t, "too many clients")
+	text.Await(t, "too many clients")
+}
+
+func TestAHalfClosedClientGetsItsReplies(t *testing.T) {
+	leak.Check(t)
+	client, server := chain(t, newBackend(t), new(Gateway))
+	pass(t, client, server, call3(1, procNull))
+	must(t, client.(*net.TCPConn).CloseWrite())
+	must(t, server.SetReadDeadline(time.Now().Add(50*time.Millisecond)))
+	_, err := readRecord(server)
+	prototest.WantError(t, err, os.ErrDeadlineExceeded)
+	must(t, server.SetReadDeadline(time.Now().Add(patience)))
+	pass(t, server, client, reply(1))
+	wantEnd(t, client)
+	wantEnd(t, server)
+}
+
+// Each READ in flight holds room for its reply, and this client's are never answered.
+func TestOneClientCannotTakeAllTheMemory(t *testing.T) {
+	const room = 4 // for so many replies
+	b := newBackend(t)
+	address := serveConnector(t, &Connector{
+		Server:  serveGateway(t, &Gateway{Backend: b.addr}, "rdma", "127.0.0.1:0"),
+		Options: Options{Memory: 2 * room * bulk.Size(maxMessage)},
+	})
+	read := func(xid uint32) []byte { return call3(xid, read3, 4, 7, 0, 0, 1<<20) }
+	greedy, itsServer := dialTCP(t, address), <-b.conns
+	pass(t, greedy, itsServer, call3(100, procNull))
+	pass(t, itsServer, greedy, reply(100)) // which grants credits
+	for xid := range uint32(2 * room) {
+		must(t, writeRecord(greedy, read(xid)))
+	}
+	for xid := range uint32(room / 2) {
+		wantRecord(t, itsServer, read(xid))
+	}
+	must(t, itsServer.SetReadDeadline(time.Now().Add(50*time.Millisecond)))
+	_, err := readRecord(itsServer)
+	prototest.WantError(t, err, os.ErrDeadlineExceeded)
+
+	other, server := dialTCP(t, address), <-b.conns
+	pass(t, other, server, read(1))
+	pass(t, server, other, reply(1, 70, 0))
+	itsServer.Close()
 }

@@ -9,22 +9,16 @@ import (
 	"slices"
 	"testing"
 	"time"
+
+	"github.com/weft/weft/internal/prototest"
 )
 
-const patience = 90 * time.Second
+const patience = prototest.Patience
 
-func must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
-func patient(t testing.TB) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
-	t.Cleanup(cancel)
-	return ctx
-}
+var (
+	must    = prototest.Must
+	patient = prototest.Patient
+)
 
 func eventually(t testing.TB, check func() error) {
 	t.Helper()
@@ -43,35 +37,21 @@ func randomBytes(seed, n int) []byte {
 	return b
 }
 
-// background runs serve until cleanup, which comes after that of whatever is set up later.
-func background(t testing.TB, serve func(context.Context) error) {
-	ctx, stop := context.WithCancel(context.Background())
-	result := make(chan error, 1)
-	go func() { result <- serve(ctx) }()
-	t.Cleanup(func() {
-		stop()
-		must(t, <-result)
-	})
-}
-
 func serveGateway(t testing.TB, g *Gateway, network, address string) string {
 	ln, err := g.Listen(t.Context(), network, address)
 	must(t, err)
-	background(t, func(ctx context.Context) error { return g.Serve(ctx, ln) })
+	prototest.Background(t, func(ctx context.Context) error { return g.Serve(ctx, ln) })
 	return ln.Addr().String()
 }
 
 func serveConnector(t testing.TB, c *Connector) string {
-	ln, err := net.Listen("tcp", "127.0.0.1:0")
-	must(t, err)
-	background(t, func(ctx context.Context) error { return c.Serve(ctx, ln) })
+	ln := prototest.ListenTCP(t)
+	prototest.Background(t, func(ctx context.Context) error { return c.Serve(ctx, ln) })
 	return ln.Addr().String()
 }
 
 func tcpServer(t testing.TB, serve func(net.Conn)) string {
-	ln, err := net.Listen("tcp", "127.0.0.1:0")
-	must(t, err)
-	t.Cleanup(func() { ln.Close() })
+	ln := prototest.ListenTCP(t)
 	go func() {
 		for c, err := ln.Accept(); err == nil; c, err = ln.Accept() {
 			go func() { serve(c); c.Close() }()

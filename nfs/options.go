@@ -25,6 +25,7 @@ type Options struct {
 
 	// Memory bounds the buffers for large messages, over all clients: 128 MiB by
 	// default, and at least 2.1 MiB. At the limit, clients wait their turn.
+	// One client gets at most half of what the others leave.
 	Memory int
 
 	// Transport tunes each RDMA connection. Its Binding, MaxMessage and Pool are

@@ -1,12 +1,10 @@
 package nfs
 
 import (
-	"bufio"
 	"context"
 	"errors"
 	"io"
 	"net"
-	"sync"
 	"syscall"
 	"time"
 
@@ -31,42 +29,29 @@ const (
 
 var records = framed.Framing{LastBit: 1 << 31, Max: maxMessage}
 
-// A recordConn is a TCP connection that carries RPC records. One goroutine may read
-// it, and many write.
-type recordConn struct {
-	net.Conn
-	in      *bufio.Reader
-	bounded bool // the read deadline is set
-
-	writing sync.Mutex
-	header  [framed.HeaderSize]byte
-	vector  [2][]byte
-	out     net.Buffers
-}
+// A recordConn is a TCP connection that carries RPC records.
+type recordConn struct{ *framed.Stream }
 
 func newRecordConn(conn net.Conn) *recordConn {
-	return &recordConn{Conn: conn, in: bufio.NewReaderSize(conn, 8<<10)}
+	return &recordConn{framed.NewStream(conn, records, stallTimeout)}
 }
 
 // read returns the next record in memory from alloc, with spare bytes after it for
 // the caller to cut off.
 func (c *recordConn) read(alloc func(size int) (*rpcrdma.Message, error), spare int) (m *rpcrdma.Message, size int, err error) {
-	if _, err := c.in.Peek(1); err != nil {
-		return nil, 0, err
-	}
-	defer c.unbound()
+	err = c.Await()
 	for last := false; !last && err == nil; {
 		var n int
-		if n, last, err = c.readHeader(size); err == nil && m == nil {
+		if n, last, err = c.Fragment(size); err == nil && m == nil {
 			room := maxMessage // for a record in fragments, whose size is not yet known
 			if last {
 				room = min(n+spare, maxMessage)
 			}
-			c.unbound() // the wait for memory is not the peer's doing
+			c.Pause()
 			m, err = alloc(room)
 		}
 		if err == nil {
-			err = c.readFull(m.Bytes()[size:][:n])
+			err = c.Fill(m.Bytes()[size:][:n])
 			size += n
 		}
 	}
@@ -74,62 +59,6 @@ func (c *recordConn) read(alloc func(size int) (*rpcrdma.Message, error), spare 
 		m.Release()
 	}
 	return m, size, err
-}
-
-func (c *recordConn) readHeader(before int) (size int, last bool, err error) {
-	if c.in.Buffered() < framed.HeaderSize {
-		c.bound()
-	}
-	header, err := c.in.Peek(framed.HeaderSize)
-	if err != nil {
-		return 0, false, unexpected(err)
-	}
-	defer c.in.Discard(framed.HeaderSize) //nolint:errcheck // the bytes are there
-	return records.Parse([framed.HeaderSize]byte(header), before)
-}
-
-func (c *recordConn) readFull(p []byte) error {
-	if c.in.Buffered() < len(p) {
-		c.bound()
-	}
-	_, err := io.ReadFull(c.in, p)
-	return unexpected(err)
-}
-
-// bound sets one read deadline for all the fragments of a record, and unbound clears
-// it. A failure to do either shows in the next read.
-func (c *recordConn) bound() {
-	if !c.bounded {
-		c.bounded = true
-		_ = c.SetReadDeadline(time.Now().Add(stallTimeout))
-	}
-}
-
-func (c *recordConn) unbound() {
-	if c.bounded {
-		c.bounded = false
-		_ = c.SetReadDeadline(time.Time{})
-	}
-}
-
-func unexpected(err error) error {
-	if err == io.EOF {
-		return io.ErrUnexpectedEOF
-	}
-	return err
-}
-
-func (c *recordConn) write(message []byte) error {
-	c.writing.Lock()
-	defer c.writing.Unlock()
-	if err := c.SetWriteDeadline(time.Now().Add(stallTimeout)); err != nil {
-		return err
-	}
-	c.header = records.Header(len(message))
-	c.vector = [2][]byte{c.header[:], message}
-	c.out = c.vector[:]
-	_, err := c.out.WriteTo(c.Conn)
-	return err
 }
 
 // dialLike dials from a privileged port only if the client came from one, so that

@@ -7,6 +7,7 @@ import (
 	"io"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/weft/weft/internal/xdr"
 	"github.com/weft/weft/rpcrdma"
@@ -24,9 +25,10 @@ type relay struct {
 	clientRDMA bool      // which of the two leads to the client
 	repair     *repairer // nil unless clientRDMA
 
-	inFlight atomic.Int64 // the client's calls; only ever too high
-	draining atomic.Bool
-	end      context.CancelCauseFunc
+	inFlight  atomic.Int64 // the client's calls; only ever too high
+	draining  atomic.Bool
+	clientEOF atomic.Bool // it has closed its side of TCP, and may or may not be reading
+	end       context.CancelCauseFunc
 }
 
 var errFinished = errors.New("finished")
@@ -77,12 +79,25 @@ func (r *relay) pass(message []byte, fromClient bool, send func() error) error {
 	err := send()
 	switch {
 	case errors.Is(err, rpcrdma.ErrUnexpectedReply):
+	case err != nil && !fromClient && r.clientEOF.Load():
+		return errFinished
 	case err != nil:
 		return fmt.Errorf("to the %s: %w", r.name(!fromClient), err)
 	case isReply:
 		r.finishCall()
 	}
 	return nil
+}
+
+// finishHalfClosed lets a TCP client that will send no more have its replies.
+func (r *relay) finishHalfClosed(ctx context.Context) error {
+	r.clientEOF.Store(true)
+	r.drain()
+	select {
+	case <-ctx.Done():
+	case <-time.After(stallTimeout):
+	}
+	return errFinished
 }
 
 func (r *relay) finishCall() {
@@ -115,7 +130,7 @@ func (r *relay) fromRDMA(ctx context.Context) error {
 			return r.readError(err, r.clientRDMA)
 		}
 		r.repair.noteCall(m.Bytes())
-		err = r.pass(m.Bytes(), r.clientRDMA, func() error { return r.tcp.write(m.Bytes()) })
+		err = r.pass(m.Bytes(), r.clientRDMA, func() error { return r.tcp.Send(m.Bytes()) })
 		if m.Release(); err != nil {
 			return err
 		}
@@ -126,6 +141,9 @@ func (r *relay) fromTCP(ctx context.Context) error {
 	alloc := func(size int) (*rpcrdma.Message, error) { return r.rdma.NewMessage(ctx, size) }
 	for {
 		m, size, err := r.tcp.read(alloc, attributesSize3)
+		if err == io.EOF && !r.clientRDMA {
+			return r.finishHalfClosed(ctx)
+		}
 		if err != nil {
 			return r.readError(err, !r.clientRDMA)
 		}

@@ -125,18 +125,18 @@ func (r *repairer) fetch(ctx context.Context, getattr []byte) (status uint32, at
 func (r *repairer) exchange(ctx context.Context, call []byte) ([]byte, error) {
 	conn := r.conn
 	defer context.AfterFunc(ctx, func() { conn.Close() })()
-	defer conn.unbound()
-	if err := conn.write(call); err != nil {
+	defer conn.Pause()
+	if err := conn.Send(call); err != nil {
 		return nil, err
 	}
 	reply := make([]byte, 0, xdr.MaxReplyHeader+4+attributesSize3)
 	for last := false; !last; {
-		n, isLast, err := conn.readHeader(len(reply))
+		n, isLast, err := conn.Fragment(len(reply))
 		if err == nil && n > cap(reply)-len(reply) {
 			err = io.ErrShortBuffer
 		}
 		if err == nil {
-			err = conn.readFull(reply[len(reply):][:n])
+			err = conn.Fill(reply[len(reply):][:n])
 		}
 		if err != nil {
 			return nil, err

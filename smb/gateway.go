@@ -53,6 +53,10 @@ func (g *Gateway) handle(drain, abort context.Context, client *smbdirect.Conn) e
 	if err != nil {
 		return fmt.Errorf("reaching the backend: %w", err)
 	}
+	return g.relay(drain, abort, client, backend)
+}
+
+func (g *Gateway) relay(drain, abort context.Context, client *smbdirect.Conn, backend net.Conn) error {
 	s := &session{pending: make(map[uint64]*transfer)}
 	s.init(client, newTCPConn(backend), &g.accounts)
 	return s.run(drain, abort, lane{s.fetchRequest, s.deliverRequest}, lane{s.fetchResponse, s.deliverResponse})

@@ -6,21 +6,23 @@ import (
 	"math/rand/v2"
 	"net"
 	"net/netip"
+	"os"
 	"slices"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/weft/weft/internal/bulk"
 	"github.com/weft/weft/internal/leak"
+	"github.com/weft/weft/internal/prototest"
+	"github.com/weft/weft/internal/seeds"
 	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/rdma/rdmatest"
 	"github.com/weft/weft/smbdirect"
 )
 
 func fake(t *testing.T, cfg rdmatest.FakeConfig) Options {
-	f := rdmatest.NewFake(cfg)
-	t.Cleanup(func() { must(t, errors.Join(f.Misuse(), f.Leaks())) })
-	return Options{Providers: []rdma.Provider{f}}
+	return Options{Providers: []rdma.Provider{prototest.NewFake(t, cfg)}}
 }
 
 func expose(t *testing.T, c *smbdirect.Conn, parts ...[]byte) (list []smbdirect.Descriptor) {
@@ -114,7 +116,7 @@ func TestBadMessageEndsOnlyItsConnection(t *testing.T) {
 			server.receive()
 			server.send(response)
 		}
-		b.await(t, text)
+		b.Await(t, text)
 		if _, err := client.ReadMessage(t.Context()); err == nil {
 			t.Errorf("%s: the client got a response", text)
 		}
@@ -156,7 +158,7 @@ func TestAllow(t *testing.T) {
 			t.Errorf("from %s: %v", source, err)
 		}
 	}
-	b.await(t, "--allow")
+	b.Await(t, "--allow")
 }
 
 func TestDrainFinishesWhatWasBegun(t *testing.T) {
@@ -174,7 +176,7 @@ func TestDrainFinishesWhatWasBegun(t *testing.T) {
 // Whatever the Connector makes direct, the Gateway must make ordinary again.
 func TestChainIsTransparent(t *testing.T) {
 	leak.Check(t)
-	for seed := range uint64(12) {
+	for seed := range seeds.Range(12) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			r := rand.New(rand.NewPCG(seed, 0))
 			options := fake(t, rdmatest.FakeConfig{Seed: seed, Caps: rdmatest.DrawCaps(seed)})
@@ -237,7 +239,7 @@ func TestConnectorLeavesAloneWhatItMust(t *testing.T) {
 			t.Errorf("dialect %#x: the WRITE was rewritten", dialect)
 		}
 		client.send(writeRequest(2, noise(128<<10)).with(atFlags, flags))
-		connector.await(t, "too large for the server")
+		connector.Await(t, "too large for the server")
 	}
 }
 
@@ -259,4 +261,26 @@ func FuzzRequests(f *testing.F) {
 			}
 		}
 	})
+}
+
+// Each direct READ in flight holds room for its data, and this client's are never answered.
+func TestOneClientCannotTakeAllTheMemory(t *testing.T) {
+	const room, size = 16, 1 << 20
+	b := newBench(t, Options{})
+	greedy, itsServer, connector := b.chain(&Connector{Options: Options{Memory: 2 * room * bulk.Size(size)}}, 0x0311)
+	for id := range uint64(2 * room) {
+		greedy.send(readRequest(1+id, size))
+	}
+	for range room / 2 {
+		itsServer.receive()
+	}
+	must(t, itsServer.SetReadDeadline(time.Now().Add(50*time.Millisecond)))
+	prototest.WantError(t, itsServer.Await(), os.ErrDeadlineExceeded)
+
+	other, server := b.join(connector, 0x0311)
+	other.send(readRequest(1, size))
+	server.receive()
+	response := readResponse(1, noise(size))
+	go server.Send(response) //nolint:errcheck // the reader notices
+	same(t, "the other client's response", other.receive(), response)
 }

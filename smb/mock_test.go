@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/weft/weft/internal/prototest"
 	"github.com/weft/weft/smbdirect"
 )
 
@@ -93,7 +94,7 @@ func (p tcpPeer) receive() []byte {
 	size, err := p.next()
 	must(p.t, err)
 	message := make([]byte, size)
-	must(p.t, p.fill(message))
+	must(p.t, p.Fill(message))
 	return message
 }
 
@@ -113,9 +114,7 @@ type bench struct {
 }
 
 func newBench(t *testing.T, options Options) *bench {
-	backend, err := net.Listen("tcp", "127.0.0.1:0")
-	must(t, err)
-	t.Cleanup(func() { backend.Close() })
+	backend := prototest.ListenTCP(t)
 	g := &Gateway{Backend: backend.Addr().String(), Options: options}
 	return &bench{startGateway(t, g, "rdma", "127.0.0.1:0"), t, g, backend}
 }
@@ -138,6 +137,11 @@ func (b *bench) dial() (*smbdirect.Conn, tcpPeer) {
 func (b *bench) chain(c *Connector, dialect uint32) (client, server tcpPeer, connector *daemon) {
 	c.Server, c.Options.Providers = b.address, b.gateway.Options.Providers
 	connector = startConnector(b.t, c)
+	client, server = b.join(connector, dialect)
+	return client, server, connector
+}
+
+func (b *bench) join(connector *daemon, dialect uint32) (client, server tcpPeer) {
 	conn, err := net.Dial("tcp", connector.address)
 	must(b.t, err)
 	client, server = newTCPPeer(b.t, conn), b.accept()
@@ -146,7 +150,7 @@ func (b *bench) chain(c *Connector, dialect uint32) (client, server tcpPeer, con
 	same(b.t, "NEGOTIATE", server.receive(), negotiate)
 	server.send(negotiate)
 	same(b.t, "NEGOTIATE's response", client.receive(), negotiate)
-	return client, server, connector
+	return client, server
 }
 
 func receive(t *testing.T, c *smbdirect.Conn) *smbdirect.Message {

@@ -35,6 +35,7 @@ type Options struct {
 
 	// Memory bounds the buffers for TCP messages and RDMA transfers, over all clients:
 	// 256 MiB by default, and at least 17 MiB. At the limit, clients wait their turn.
+	// One client gets at most half of what the others leave.
 	Memory int
 
 	// Transport tunes each RDMA connection, which has a memory bound of its own.

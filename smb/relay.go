@@ -73,7 +73,7 @@ func (r *relay) fetchTCP(ctx context.Context, pool *bulk.Pool, size int, registe
 	if err != nil {
 		return parcel{}, err
 	}
-	if err := r.tcp.fill(b.Data[:size]); err != nil {
+	if err := r.tcp.Fill(b.Data[:size]); err != nil {
 		b.Release()
 		return parcel{}, err
 	}

@@ -1,10 +1,8 @@
 package smb
 
 import (
-	"bufio"
 	"errors"
 	"fmt"
-	"io"
 	"net"
 	"time"
 
@@ -22,29 +20,21 @@ const (
 
 var framing = framed.Framing{Max: maxMessage}
 
-// A tcpConn carries SMB's TCP framing, for one reader and one writer.
-type tcpConn struct {
-	net.Conn
-	reader *bufio.Reader
+// A tcpConn carries SMB's TCP framing.
+type tcpConn struct{ *framed.Stream }
 
-	header      [framed.HeaderSize]byte
-	parts, left net.Buffers
-}
+func newTCPConn(c net.Conn) *tcpConn { return &tcpConn{framed.NewStream(c, framing, stallTimeout)} }
 
-func newTCPConn(c net.Conn) *tcpConn { return &tcpConn{Conn: c, reader: bufio.NewReader(c)} }
-
-// next waits for a message and returns its size.
+// next waits for a message and returns its size, for Fill.
 func (c *tcpConn) next() (int, error) {
 	for {
-		b, err := c.reader.Peek(framed.HeaderSize)
-		if err != nil {
-			if len(b) > 0 {
-				err = cutShort(err)
-			}
+		if err := c.Await(); err != nil {
 			return 0, err
 		}
-		header := [framed.HeaderSize]byte(b)
-		_, _ = c.reader.Discard(len(b)) // they are buffered
+		header, err := c.Header()
+		if c.Pause(); err != nil {
+			return 0, err
+		}
 		if header == [framed.HeaderSize]byte{netbiosKeepAlive} {
 			continue
 		}
@@ -56,26 +46,7 @@ func (c *tcpConn) next() (int, error) {
 	}
 }
 
-// fill reads the message that next announced.
-func (c *tcpConn) fill(message []byte) error {
-	if len(message) > c.reader.Buffered() {
-		_ = c.SetReadDeadline(time.Now().Add(stallTimeout)) // the read fails too
-		defer func() { _ = c.SetReadDeadline(time.Time{}) }()
-	}
-	if _, err := io.ReadFull(c.reader, message); err != nil {
-		return cutShort(err)
-	}
-	return nil
-}
-
-func cutShort(err error) error {
-	if err == io.EOF {
-		err = io.ErrUnexpectedEOF
-	}
-	return fmt.Errorf("in the middle of a message over TCP: %w", err)
-}
-
-// write sends the parts as one message.
+// write is Send for a message that may have grown beyond what the header can say.
 func (c *tcpConn) write(parts ...[]byte) error {
 	size := 0
 	for _, part := range parts {
@@ -84,10 +55,5 @@ func (c *tcpConn) write(parts ...[]byte) error {
 	if size >= 1<<24 {
 		return fmt.Errorf("a message of %d bytes is more than TCP can frame", size)
 	}
-	c.header = framing.Header(size)
-	c.parts = append(append(c.parts[:0], c.header[:]), parts...)
-	c.left = c.parts
-	_ = c.SetWriteDeadline(time.Now().Add(stallTimeout)) // the write fails too
-	_, err := c.left.WriteTo(c.Conn)
-	return err
+	return c.Send(parts...)
 }

@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"log/slog"
-	"net"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -26,23 +25,20 @@ func newSMBCommand() *cobra.Command {
 }
 
 type smbFlags struct {
-	daemonFlags
-	listen, peer        string
-	memory, fragment    sizeFlag
-	maxTransfer         sizeFlag
-	credits, maxClients int
-	keepAlive           time.Duration
+	gatewayFlags
+	fragment    sizeFlag
+	maxTransfer sizeFlag
+	keepAlive   time.Duration
 }
 
 func (f *smbFlags) register(cmd *cobra.Command) {
-	f.daemonFlags.register(cmd)
+	f.gatewayFlags.register(cmd)
 	f.memory, f.fragment, f.maxTransfer = 256<<20, 8<<10, 8<<20
 	flags := cmd.Flags()
 	flags.Var(&f.memory, "memory", "hold at most `SIZE` of TCP messages and RDMA transfers, over all clients")
 	flags.Var(&f.fragment, "fragment", "offer to carry messages in fragments of up to `SIZE`")
 	flags.Var(&f.maxTransfer, "max-transfer", "move at most `SIZE` in one RDMA Read or Write")
 	flags.IntVar(&f.credits, "credits", 128, "let each peer have `N` fragments in flight")
-	flags.IntVar(&f.maxClients, "max-clients", 1024, "serve at most `N` connections at once")
 	flags.DurationVar(&f.keepAlive, "keepalive", 2*time.Minute, "ask a peer that has been silent for `TIME` for a sign of life")
 }
 
@@ -66,25 +62,16 @@ func newSMBServeCommand() *cobra.Command {
   mount -t cifs -o rdma,vers=3.1.1,user=alice //server/share /mnt`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			gateway := &smb.Gateway{Backend: withPort(f.peer, smbTCPPort)}
-			if _, _, err := net.SplitHostPort(gateway.Backend); err != nil {
-				return err
-			}
+			gateway := &smb.Gateway{Backend: f.peer}
 			return f.run(cmd, smbMetrics(gateway.Stats), func(ctx context.Context, log *slog.Logger) error {
 				gateway.Options = f.options(log)
-				ln, err := gateway.Listen(ctx, f.provider.network(), f.listen)
-				if err != nil {
-					return err
-				}
-				logListening(log, ln)
-				return gateway.Serve(ctx, ln)
+				return runGateway(ctx, log, gateway, f.provider.network(), f.listen)
 			})
 		},
 	}
 	f.register(cmd)
 	cmd.Flags().StringVar(&f.listen, "listen", ":5445", "accept RDMA clients at `ADDR`; without a port, at 5445 and on devices also at 445")
-	cmd.Flags().StringVar(&f.peer, "backend", "", "forward to the TCP server at `ADDR`; the port is 445 by default")
-	_ = cmd.MarkFlagRequired("backend")
+	f.registerBackend(cmd, smbTCPPort)
 	return cmd
 }
 
@@ -102,37 +89,28 @@ func newSMBConnectCommand() *cobra.Command {
 			connector := &smb.Connector{Server: f.peer, Network: f.provider.network()}
 			return f.run(cmd, smbMetrics(connector.Stats), func(ctx context.Context, log *slog.Logger) error {
 				connector.Options = f.options(log)
-				ln, err := net.Listen("tcp", withPort(f.listen, smbTCPPort))
-				if err != nil {
-					return err
-				}
-				log.Info("listening", "address", ln.Addr().String())
-				return connector.Serve(ctx, ln)
+				return runConnector(ctx, log, connector.Serve, withPort(f.listen, smbTCPPort))
 			})
 		},
 	}
 	f.register(cmd)
-	cmd.Flags().StringVar(&f.listen, "listen", "127.0.0.1:4450", "accept TCP clients at `ADDR`")
-	cmd.Flags().StringVar(&f.peer, "server", "", "forward to the RDMA server at `ADDR`; the port is 5445 on iWARP, otherwise 445 and then 5445")
-	_ = cmd.MarkFlagRequired("server")
+	f.registerServer(cmd, "127.0.0.1:4450", "5445 on iWARP, otherwise 445 and then 5445")
 	return cmd
 }
 
 func smbMetrics(stats func() smb.Stats) []metric {
-	counter := func(name, help string, read func(smb.Stats) uint64) metric {
-		return metric{name: "smb_" + name + "_total", help: help, read: func() float64 { return float64(read(stats())) }}
-	}
+	m := statsMetrics[smb.Stats]{"smb_", stats}
 	return []metric{
-		{"smb_clients", "Clients connected.", true, func() float64 { return float64(stats().Clients) }},
-		{"smb_pool_bytes", "Memory held for TCP messages and RDMA transfers.", true, func() float64 { return float64(stats().Memory) }},
-		counter("accepted", "Clients let in.", func(s smb.Stats) uint64 { return s.Accepted }),
-		counter("refused", "Clients turned away.", func(s smb.Stats) uint64 { return s.Refused }),
-		counter("failed", "Connections that ended in an error.", func(s smb.Stats) uint64 { return s.Failed }),
-		counter("messages_in", "Messages that came over SMB Direct.", func(s smb.Stats) uint64 { return s.Transport.MessagesReceived }),
-		counter("messages_out", "Messages that went over SMB Direct.", func(s smb.Stats) uint64 { return s.Transport.MessagesSent }),
-		counter("direct_read_bytes", "Data of SMB READs that moved by RDMA Write.", func(s smb.Stats) uint64 { return s.DirectReadBytes }),
-		counter("direct_write_bytes", "Data of SMB WRITEs that moved by RDMA Read.", func(s smb.Stats) uint64 { return s.DirectWriteBytes }),
-		counter("invalidations", "Messages that invalidated a token.", func(s smb.Stats) uint64 { return s.Transport.Invalidations }),
-		counter("keepalives", "Signs of life asked for.", func(s smb.Stats) uint64 { return s.Transport.KeepAlives }),
+		m.gauge("clients", "Clients connected.", func(s smb.Stats) int { return s.Clients }),
+		m.gauge("pool_bytes", "Memory held for TCP messages and RDMA transfers.", func(s smb.Stats) int { return s.Memory }),
+		m.counter("accepted", "Clients let in.", func(s smb.Stats) uint64 { return s.Accepted }),
+		m.counter("refused", "Clients turned away.", func(s smb.Stats) uint64 { return s.Refused }),
+		m.counter("failed", "Connections that ended in an error.", func(s smb.Stats) uint64 { return s.Failed }),
+		m.counter("messages_in", "Messages that came over SMB Direct.", func(s smb.Stats) uint64 { return s.Transport.MessagesReceived }),
+		m.counter("messages_out", "Messages that went over SMB Direct.", func(s smb.Stats) uint64 { return s.Transport.MessagesSent }),
+		m.counter("direct_read_bytes", "Data of SMB READs that moved by RDMA Write.", func(s smb.Stats) uint64 { return s.DirectReadBytes }),
+		m.counter("direct_write_bytes", "Data of SMB WRITEs that moved by RDMA Read.", func(s smb.Stats) uint64 { return s.DirectWriteBytes }),
+		m.counter("invalidations", "Messages that invalidated a token.", func(s smb.Stats) uint64 { return s.Transport.Invalidations }),
+		m.counter("keepalives", "Signs of life asked for.", func(s smb.Stats) uint64 { return s.Transport.KeepAlives }),
 	}
 }

@@ -1,0 +1,79 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"net"
+
+	"github.com/spf13/cobra"
+
+	"github.com/weft/weft/internal/serve"
+)
+
+// gatewayFlags are the flags of the serve and connect commands of nfs and smb.
+type gatewayFlags struct {
+	daemonFlags
+	listen, peer        string
+	memory              sizeFlag
+	credits, maxClients int
+}
+
+func (f *gatewayFlags) register(cmd *cobra.Command) {
+	f.daemonFlags.register(cmd)
+	cmd.Flags().IntVar(&f.maxClients, "max-clients", serve.DefaultMaxClients, "serve at most `N` connections at once")
+}
+
+func (f *gatewayFlags) registerBackend(cmd *cobra.Command, port int) {
+	cmd.Flags().StringVar(&f.peer, "backend", "", fmt.Sprintf("forward to the TCP server at `ADDR`; the port is %d by default", port))
+	_ = cmd.MarkFlagRequired("backend")
+	cmd.PreRunE = func(*cobra.Command, []string) error {
+		f.peer = withPort(f.peer, port)
+		_, _, err := net.SplitHostPort(f.peer)
+		return err
+	}
+}
+
+func (f *gatewayFlags) registerServer(cmd *cobra.Command, listen, ports string) {
+	cmd.Flags().StringVar(&f.listen, "listen", listen, "accept TCP clients at `ADDR`")
+	cmd.Flags().StringVar(&f.peer, "server", "", "forward to the RDMA server at `ADDR`; the port is "+ports)
+	_ = cmd.MarkFlagRequired("server")
+}
+
+// A gateway accepts RDMA clients.
+type gateway[L rdmaListener] interface {
+	Listen(ctx context.Context, network, address string) (L, error)
+	Serve(context.Context, L) error
+}
+
+func runGateway[L rdmaListener](ctx context.Context, log *slog.Logger, g gateway[L], network, address string) error {
+	ln, err := g.Listen(ctx, network, address)
+	if err != nil {
+		return err
+	}
+	logListening(log, ln)
+	return g.Serve(ctx, ln)
+}
+
+func runConnector(ctx context.Context, log *slog.Logger, serveOn func(context.Context, net.Listener) error, address string) error {
+	ln, err := net.Listen("tcp", address)
+	if err != nil {
+		return err
+	}
+	log.Info("listening", "address", ln.Addr().String())
+	return serveOn(ctx, ln)
+}
+
+// statsMetrics makes metrics from the fields of a gateway's Stats.
+type statsMetrics[S any] struct {
+	prefix string
+	stats  func() S
+}
+
+func (m statsMetrics[S]) counter(name, help string, read func(S) uint64) metric {
+	return metric{name: m.prefix + name + "_total", help: help, read: func() float64 { return float64(read(m.stats())) }}
+}
+
+func (m statsMetrics[S]) gauge(name, help string, read func(S) int) metric {
+	return metric{name: m.prefix + name, help: help, gauge: true, read: func() float64 { return float64(read(m.stats())) }}
+}

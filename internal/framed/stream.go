@@ -1,0 +1,108 @@
+package framed
+
+import (
+	"bufio"
+	"fmt"
+	"io"
+	"net"
+	"sync"
+	"time"
+)
+
+// A Stream is the reverse of a Conn: a gateway's TCP connection, read and written
+// by the message. One goroutine may read it, and many write.
+type Stream struct {
+	net.Conn
+	framing Framing
+	stall   time.Duration
+
+	in      *bufio.Reader
+	bounded bool // the read deadline is set
+
+	writing     sync.Mutex
+	header      [HeaderSize]byte
+	parts, left net.Buffers
+}
+
+// NewStream takes conn over. Stall bounds the passage of a message once it has begun,
+// since it holds memory that other clients may be waiting for.
+func NewStream(conn net.Conn, framing Framing, stall time.Duration) *Stream {
+	return &Stream{Conn: conn, framing: framing, stall: stall, in: bufio.NewReaderSize(conn, 8<<10)}
+}
+
+// Await waits, for however long, until a message begins.
+func (s *Stream) Await() error {
+	s.Pause()
+	_, err := s.in.Peek(1)
+	return err
+}
+
+// Header reads the header of a fragment.
+func (s *Stream) Header() (header [HeaderSize]byte, err error) {
+	s.expect(HeaderSize)
+	b, err := s.in.Peek(HeaderSize)
+	if err != nil {
+		return header, cutShort(err)
+	}
+	copy(header[:], b)
+	_, _ = s.in.Discard(HeaderSize) // the bytes are there
+	return header, nil
+}
+
+// Fragment reads and parses the header of a fragment that follows so many bytes of its message.
+func (s *Stream) Fragment(before int) (size int, last bool, err error) {
+	header, err := s.Header()
+	if err != nil {
+		return 0, false, err
+	}
+	return s.framing.Parse(header, before)
+}
+
+// Fill reads the bytes that a header announced.
+func (s *Stream) Fill(p []byte) error {
+	s.expect(len(p))
+	if _, err := io.ReadFull(s.in, p); err != nil {
+		return cutShort(err)
+	}
+	return nil
+}
+
+// expect starts the clock if n bytes are not there yet. It runs on over all the
+// fragments of a message.
+func (s *Stream) expect(n int) {
+	if !s.bounded && s.in.Buffered() < n {
+		s.bounded = true
+		_ = s.SetReadDeadline(time.Now().Add(s.stall)) // the read fails too
+	}
+}
+
+// Pause stops the clock, for a wait that is not the peer's doing.
+func (s *Stream) Pause() {
+	if s.bounded {
+		s.bounded = false
+		_ = s.SetReadDeadline(time.Time{}) // the next read fails too
+	}
+}
+
+func cutShort(err error) error {
+	if err == io.EOF {
+		err = io.ErrUnexpectedEOF
+	}
+	return fmt.Errorf("in the middle of a message over TCP: %w", err)
+}
+
+// Send writes the parts as one message.
+func (s *Stream) Send(parts ...[]byte) error {
+	size := 0
+	for _, part := range parts {
+		size += len(part)
+	}
+	s.writing.Lock()
+	defer s.writing.Unlock()
+	s.header = s.framing.Header(size)
+	s.parts = append(append(s.parts[:0], s.header[:]), parts...)
+	s.left = s.parts
+	_ = s.SetWriteDeadline(time.Now().Add(s.stall)) // the write fails too
+	_, err := s.left.WriteTo(s.Conn)
+	return err
+}
