@@ -23,7 +23,7 @@ func TestPropertyGuestIsWhereTheSenderSays(t *testing.T) {
 	leak.Check(t)
 	var (
 		trials   sync.WaitGroup
-		places   = make(chan struct{}, 16) // some trials mostly wait
+		places   = make(chan struct{}, 32) // some trials mostly wait
 		mu       sync.Mutex
 		outcomes = map[string]int{}
 	)
@@ -67,7 +67,7 @@ func trial(ctx context.Context, seed uint64) (outcome string, err error) {
 	config := rdmatest.FakeConfig{Seed: seed, Caps: rdmatest.DrawCaps(seed)}
 	w := &world{strikeAt: 1 + random.IntN(80), onDemand: random.IntN(4) > 0}
 	var network *rdmatest.Fake
-	switch fault := random.IntN(8); fault {
+	switch random.IntN(9) {
 	case 0:
 		w.strike = stopSender
 	case 1:
@@ -76,6 +76,8 @@ func trial(ctx context.Context, seed uint64) (outcome string, err error) {
 		w.strike = func() { w.destination.kill() }
 	case 3, 4, 5:
 		w.strike = func() { network.Cut() }
+	case 6:
+		w.strike = func() { time.Sleep(heartbeat * 5 / 4) } // both QEMUs are slow for once
 	default:
 		call := []rdmatest.Call{rdmatest.CallConnect, rdmatest.CallAccept, rdmatest.CallAlloc, rdmatest.CallPost}[random.IntN(4)]
 		w.strikeAt, config.FailAt = 0, map[rdmatest.Call]int{call: 1 + random.IntN(1<<random.IntN(7))}
@@ -105,6 +107,9 @@ func trial(ctx context.Context, seed uint64) (outcome string, err error) {
 
 	_, sendErr := s.Send(sending, "rdma", "127.0.0.1:4444")
 	outcome, err = w.judge(sendErr, guest == guestRunning)
+	if errors.Is(sendErr, rdma.ErrProtocol) {
+		err = errors.New("one end found the other at fault")
+	}
 	if err == nil && outcome == PostcopyPaused.String() && receiving.Err() == nil {
 		var resumable bool
 		w.source.locked(func() { w.strikeAt, resumable = 0, !w.destination.dead })

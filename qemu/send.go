@@ -216,8 +216,8 @@ func (d *departure) open(ctx context.Context, hello message) (link, message, err
 	}
 	l := newLink(raw, config, tls.Client)
 	stop := context.AfterFunc(ctx, l.reset)
-	var answer message
-	if err = writeMessage(l, hello); err == nil {
+	answer := message{Kind: kindPing} // the receiver beats while it prepares its QEMU
+	for err = writeMessage(l, hello); err == nil && answer.Kind == kindPing; {
 		answer, err = readMessage(l)
 	}
 	switch {
