@@ -42,7 +42,7 @@ func newBenchCommand() *cobra.Command {
 	flags.StringVar(&f.Connect, "connect", "", "measure against the \"weft bench --listen\" at `ADDR`")
 	flags.StringVar(&f.Provider, "provider", bench.Auto, "use the provider `NAME`: shm, verbs, iwarp, or auto for all that work")
 	flags.StringSliceVar(&f.Tests, "tests", nil, "run the tests in this comma-separated `LIST`, or \"all\"")
-	flags.DurationVar(&f.Duration, "duration", bench.DefaultDuration, "time for each test of each transport")
+	flags.DurationVar(&f.Duration, "duration", bench.DefaultDuration, "spend this `TIME` on each test of each transport")
 	flags.BoolVar(&f.json, "json", false, "print JSON")
 	flags.StringVar(&f.profile, "cpuprofile", "", "write a CPU profile to `FILE`, and the second process's to FILE.server")
 	flags.BoolVar(&f.worker, "worker", false, "be a process that weft bench started")

@@ -1,6 +1,7 @@
 package iwarp
 
 import (
+	"bytes"
 	"errors"
 	"io"
 	"net"
@@ -292,4 +293,24 @@ func TestUnusableRequests(t *testing.T) {
 			mustBe(t, err, c.want)
 		}
 	}
+}
+
+func FuzzFirstFrame(f *testing.F) {
+	request, payload := readRequest(1, rdma.Remote{}, 0)
+	for _, crc := range []bool{false, true} {
+		f.Add(wire.AppendFrame(nil, emptyWrite, nil, crc), crc)
+		f.Add(wire.AppendFrame(nil, sendHeader(1), nil, crc), crc)
+		f.Add(wire.AppendFrame(nil, request, payload, crc), crc)
+		f.Add(wire.AppendFrame(nil, wire.TerminateHeader(), junk[:4], crc), crc)
+	}
+	f.Fuzz(func(t *testing.T, input []byte, crc bool) {
+		reader := bytes.NewReader(input)
+		kind, err := awaitRTR(struct {
+			io.Reader
+			io.Writer
+		}{reader, io.Discard}, wire.RTRSend|wire.RTRWrite|wire.RTRRead, crc)
+		if taken := len(input) - reader.Len(); (err == nil) != (kind != 0) || taken > minFPDU {
+			t.Fatalf("took %d bytes for kind %v, with error %v", taken, kind, err)
+		}
+	})
 }

@@ -176,8 +176,8 @@ func testListenerClose(s *suite) {
 	time.Sleep(settle)
 	s.must(s.listener.Close(), "Close")
 
-	// A request that was still on its way may be reset instead.
-	if err := waiting(); !errors.Is(err, syscall.ECONNRESET) {
+	// A request that was still on its way may be reset instead, or find the listener half gone.
+	if err := waiting(); !errors.Is(err, syscall.ECONNRESET) && !errors.Is(err, rdma.ErrUnavailable) {
 		s.mustFail(err, syscall.ECONNREFUSED, "a request that Next never returned")
 	}
 	_, err := s.listener.Next(s.ctx)

@@ -155,9 +155,15 @@ func admit(l *listener, e *endpoint, p ibv.Params) {
 		e.unheard = true
 		return e.locate(id)
 	})
-	if err != nil || l == nil || !l.offer(&request{endpoint: e, params: peerParams(p)}) {
+	if err != nil || l == nil || claimsLoopback(e.remote, e.device.iwarp) || !l.offer(&request{endpoint: e, params: peerParams(p)}) {
 		_ = e.Close()
 	}
+}
+
+// claimsLoopback reports a source that servers trust and that no honest dialler has.
+// Only on iWARP is the address TCP's, rather than the dialler's own word.
+func claimsLoopback(source rdma.Addr, iwarp bool) bool {
+	return !iwarp && !source.Native && source.IP.Unmap().IsLoopback()
 }
 
 func (l *listener) offer(r *request) bool {
