@@ -38,7 +38,7 @@ func ask(c net.Conn) string {
 
 func Example() {
 	ctx := context.Background()
-	ln, err := new(beegfs.ListenConfig).Listen(ctx, "rdma", "127.0.0.1:0")
+	ln, err := beegfs.Listen("rdma", "127.0.0.1:0")
 	check(err)
 	defer ln.Close()
 	go answer(ln)

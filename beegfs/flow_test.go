@@ -12,6 +12,7 @@ import (
 	"sync"
 	"syscall"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/weft/weft/internal/leak"
@@ -242,4 +243,46 @@ func TestFlowReceiveTimeout(t *testing.T) {
 	send(t, server, make([]byte, 2*8192))
 	_, err := io.ReadFull(client, make([]byte, 2*8192+1)) // what had arrived is not lost
 	wantError(t, err, syscall.ECONNRESET, os.ErrDeadlineExceeded)
+}
+
+// A peer that ignores flow control gets an error, and none of its messages arrives
+// changed. Each byte of the script is a step: a read, a write, or a message of the peer's.
+func FuzzPeerOutOfTurn(f *testing.F) {
+	f.Add([]byte{6, 0, 1, 1, 6, 10, 0, 2}, true)
+	f.Add([]byte{1, 1, 2, 10, 10, 10}, false)
+	f.Fuzz(func(t *testing.T, script []byte, plain bool) {
+		synctest.Test(t, func(t *testing.T) {
+			// The peer overruns the receives, which is not this side's misuse.
+			wire := &tap{Provider: rdmatest.NewFake(rdmatest.FakeConfig{}), plain: plain}
+			c, peer := pair(t, Dialer{Providers: []rdma.Provider{wire}, Options: Options{Buffers: Buffers{Count: 3, Size: smallBuffer}}}, "rdma")
+			var sent, got []byte
+			for i, step := range script[:min(len(script), 64)] {
+				var err error
+				must(t, c.SetDeadline(time.Now().Add(time.Second)))
+				switch buf := make([]byte, step/4); step % 4 {
+				case 0:
+					var n int
+					n, err = c.Read(buf)
+					got = append(got, buf[:n]...)
+				case 1:
+					_, err = c.Write(append(buf, 0))
+				default:
+					buf = bytes.Repeat([]byte{byte(i)}, len(buf))
+					sent = append(sent, buf...)
+					peer.link.Lock()
+					if peer.link.AwaitRoom(t.Context()) == nil {
+						_ = peer.send(buf) // c may have ended it
+					}
+					peer.link.Unlock()
+				}
+				if err != nil && !slices.ContainsFunc([]error{ErrHalfDuplex, os.ErrDeadlineExceeded, syscall.ECONNRESET, io.EOF},
+					func(kind error) bool { return errors.Is(err, kind) }) {
+					t.Fatalf("step %d: %v", i, err)
+				}
+			}
+			if !plain && !bytes.HasPrefix(sent, got) || !slices.IsSorted(got) { // BeeGFS's flow message may swallow a byte
+				t.Errorf("read %x of %x", got, sent)
+			}
+		})
+	})
 }

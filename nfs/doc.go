@@ -1,9 +1,29 @@
 // Package nfs carries NFS over RDMA for clients and servers that know only TCP.
 //
-// A [Gateway] stands in front of a TCP server and accepts RDMA clients. A
-// [Connector] stands beside TCP clients and dials an RDMA server. Both pass RPC
-// messages through, and keep no state that a restart would lose.
+//	client --TCP--> Connector --RDMA--> Gateway --TCP--> server
 //
-// [Binding] is NFS's part of RPC over RDMA (RFC 8267), for programs that use
-// package rpcrdma themselves.
+// A [Gateway] stands in front of a TCP server and accepts RDMA clients, such as
+// Linux's. A [Connector] stands beside TCP clients and dials an RDMA server. Either
+// works without the other. Both pass RPC messages through, and make up no reply but
+// errors, so a restart loses nothing that was acknowledged.
+//
+// [Binding] is NFS's part of RPC over RDMA (RFC 8267), for programs that use package
+// rpcrdma themselves. A Go NFS server needs only that, and no gateway.
+//
+// # Running one
+//
+// Set the fields, and do not change them afterwards. A Gateway serves the listener
+// from its own Listen, and a Connector any net.Listener. Serve owns the listener, and
+// returns when its context has ended and every client is closed. Each client has a
+// connection of its own to the server, and a failure ends only that pair.
+//
+// # Traps
+//
+//   - The server sees our address in place of the client's, so only loopback gets
+//     in until Options.Allow names more.
+//   - Nothing is logged without Options.Log, not even why a client was dropped.
+//   - Linux's RDMA client comes from an unprivileged port, and so does the gateway on
+//     its behalf: the export needs the option "insecure".
+//   - MOUNT and locking in version 3, and callbacks in version 4.0, use connections
+//     of their own, which do not pass through here.
 package nfs

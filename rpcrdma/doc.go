@@ -2,6 +2,11 @@
 // with its backchannel (RFC 8167) and its private data (RFC 8797), on every
 // provider. Linux's NFS client and server are its peers.
 //
+//	ln, err := rpcrdma.Listen("rdma", ":20049")
+//	conn, err := rpcrdma.Dial("rdma", "host:20049")
+//
+// # Messages
+//
 // A [Conn] reads and writes whole RPC messages, exactly as they would stand in a
 // TCP record. Credits, chunks and registration are its own affair. The side that
 // dialled writes calls and reads replies, in any order, and the side that accepted
@@ -10,9 +15,30 @@
 // [Conn.Stream], [Dialer.DialContext] and [Listener.Accept] give the same as
 // record-marked TCP, so that existing RPC code runs unchanged.
 //
-// To place large arguments and results directly, the transport must be told where
-// they lie in each program's messages: see [Binding]. Package nfs has NFS's.
+// A small message travels inline, and a large one by RDMA Read or Write. To place
+// large arguments and results directly, the transport must be told where they lie in
+// each program's messages: see [Binding]. Package nfs has NFS's.
 //
-// A call that the transport cannot carry, such as one whose reply outgrows the room
-// that was offered, is answered with the RPC error SYSTEM_ERR.
+// # Who owns the memory
+//
+// [Conn.Write] copies. A [Message] is on loan: one from [Conn.ReadMessage] must be
+// released, and one from [Conn.NewMessage] released or passed to
+// [Conn.WriteMessage], which spares the copy. Large messages come from a [Pool].
+//
+// # Traps
+//
+//   - A client has one credit until the first reply, and then what the server
+//     grants. A further call waits, so every call must be answered.
+//   - Messages that are kept hold the pool, and at its limit reads and calls wait.
+//   - Without a Binding, each call in flight holds room for the largest reply.
+//   - A call that the transport cannot carry, such as one whose reply outgrows the
+//     room that was offered, is answered with the RPC error SYSTEM_ERR.
+//
+// # Errors
+//
+// Errors are *net.OpError values, as in package weft, around syscall.ECONNREFUSED,
+// syscall.ECONNRESET, net.ErrClosed, a context's error or, on a stream,
+// os.ErrDeadlineExceeded. Bad options match [rdma.ErrInvalid], and a peer that broke
+// the rules [rdma.ErrProtocol]. A bare io.EOF means that the peer disconnected between
+// messages; the wire has no goodbye, so one that was killed can look the same.
 package rpcrdma

@@ -23,7 +23,7 @@ func words(w ...uint32) []byte {
 // A null call, the ping of every RPC program.
 func Example() {
 	ctx := context.Background()
-	ln, err := (&rpcrdma.ListenConfig{}).Listen(ctx, "rdma", "127.0.0.1:0")
+	ln, err := rpcrdma.Listen("rdma", "127.0.0.1:0")
 	check(err)
 	defer ln.Close()
 	go func() {
@@ -37,7 +37,7 @@ func Example() {
 		check(server.Write(ctx, words(xid, 1, 0, 0, 0, 0))) // a reply: accepted, and successful
 	}()
 
-	client, err := (&rpcrdma.Dialer{}).DialConn(ctx, "rdma", ln.Addr().String())
+	client, err := rpcrdma.Dial("rdma", ln.Addr().String())
 	check(err)
 	defer client.Close()
 	check(client.Write(ctx, words(7, 0, 2, 100003, 3, 0, 0, 0, 0, 0)))

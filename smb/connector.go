@@ -42,6 +42,10 @@ func (c *Connector) handle(drain, abort context.Context, client net.Conn) error 
 	}
 	defer c.accounts.Track(server)()
 	serve.Logger(c.Options.Log).Info("server reached", "client", client.RemoteAddr().String(), "provider", server.Choice().String())
+	return c.relay(drain, abort, client, server)
+}
+
+func (c *Connector) relay(drain, abort context.Context, client net.Conn, server *smbdirect.Conn) error {
 	o := &offload{pending: make(map[uint64]loan)}
 	o.init(server, newTCPConn(client), &c.accounts)
 	defer o.recallAll()

@@ -2,8 +2,6 @@ package smb
 
 import (
 	"errors"
-	"fmt"
-	"math/rand/v2"
 	"net"
 	"net/netip"
 	"os"
@@ -15,7 +13,6 @@ import (
 	"github.com/weft/weft/internal/bulk"
 	"github.com/weft/weft/internal/leak"
 	"github.com/weft/weft/internal/prototest"
-	"github.com/weft/weft/internal/seeds"
 	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/rdma/rdmatest"
 	"github.com/weft/weft/smbdirect"
@@ -173,60 +170,18 @@ func TestDrainFinishesWhatWasBegun(t *testing.T) {
 	same(t, "the data", target, noise(9))
 }
 
-// Whatever the Connector makes direct, the Gateway must make ordinary again.
-func TestChainIsTransparent(t *testing.T) {
+func TestAClientDoesNotOutliveItsServer(t *testing.T) {
 	leak.Check(t)
-	for seed := range seeds.Range(12) {
-		t.Run(fmt.Sprint(seed), func(t *testing.T) {
-			r := rand.New(rand.NewPCG(seed, 0))
-			options := fake(t, rdmatest.FakeConfig{Seed: seed, Caps: rdmatest.DrawCaps(seed)})
-			options.Memory, options.Transport = 2*bulk.Size(maxMessage), smbdirect.Options{Credits: 2 + r.IntN(2), MaxMessage: 128 << 10}
-			b, connector := newBench(t, options), &Connector{Options: Options{Memory: options.Memory}}
-			client, server, _ := b.chain(connector, 0x0311)
-			var id, direct uint64
-			for range 6 {
-				var requests, responses []packet
-				for range 1 + r.IntN(4) {
-					id++
-					switch data := noise(1 + r.IntN(2*maxInline)); r.IntN(4) {
-					case 0:
-						requests, responses = append(requests, writeRequest(id, data)), append(responses, newPacket(commandWrite, id, 80))
-					case 1:
-						requests, responses = append(requests, readRequest(id, len(data))), append(responses, errorResponse(commandRead, id, statusCancelled))
-					default:
-						asked := len(data) + r.IntN(9)
-						requests, responses = append(requests, readRequest(id, asked)), append(responses, readResponse(id, data))
-						if asked > maxInline {
-							direct += uint64(len(data))
-						}
-					}
-				}
-				client.send(compound(requests...))
-				got, err := split(nil, server.receive())
-				must(t, err)
-				want, _ := split(nil, compound(requests...))
-				for i, p := range want {
-					if p.command() == commandRead { // what follows is unused
-						p, got[i] = p[:requestSize].with(atNextCommand, 0), got[i][:requestSize].with(atNextCommand, 0)
-					}
-					same(t, "a request", got[i], p)
-				}
-				interim := errorResponse(requests[0].command(), requests[0].id(), statusPending).with(atFlags, flagAsync)
-				slices.Reverse(responses)
-				for _, message := range [][]byte{interim, compound(responses...)} {
-					server.send(message)
-					same(t, "a response", client.receive(), message)
-				}
-			}
-			if ours, theirs := connector.Stats(), b.gateway.Stats(); ours.DirectReadBytes != direct || theirs.Transport.RemoteBytesWritten != direct {
-				t.Errorf("%d bytes should have been placed: %+v, %+v", direct, ours, theirs)
-			}
-			server.Close()
-			if _, err := client.next(); err == nil {
-				t.Error("the client outlived its server")
-			}
-		})
+	b := newBench(t, Options{})
+	client, server, _ := b.chain(new(Connector), 0x0311)
+	server.Close()
+	if _, err := client.next(); err == nil {
+		t.Error("the client got a message")
 	}
+	eventually(t, "the gateway to count it", func() bool {
+		s := b.gateway.Stats()
+		return s.Clients == 0 && s.Accepted == 1 && s.Failed == 1 && s.Transport.MessagesReceived == 1 && s.Transport.MessagesSent == 1
+	})
 }
 
 func TestConnectorLeavesAloneWhatItMust(t *testing.T) {

@@ -18,10 +18,10 @@ func check(err error) {
 // A client sends a descriptor in a message, and the server fetches the data by RDMA Read.
 func Example() {
 	ctx := context.Background()
-	ln, err := new(smbdirect.ListenConfig).Listen(ctx, "rdma", "127.0.0.1:0")
+	ln, err := smbdirect.Listen("rdma", "127.0.0.1:0")
 	check(err)
 	defer ln.Close()
-	client, err := new(smbdirect.Dialer).DialConn(ctx, "rdma", ln.Addr().String())
+	client, err := smbdirect.Dial("rdma", ln.Addr().String())
 	check(err)
 	defer client.Close()
 	server, err := ln.AcceptConn(ctx)

@@ -1,6 +1,8 @@
 package smbdirect
 
 import (
+	"bytes"
+	"context"
 	"errors"
 	"net"
 	"os"
@@ -8,6 +10,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/weft/weft/rdma"
@@ -202,4 +205,32 @@ func TestSilentPeersMakeWay(t *testing.T) {
 	if err := <-refusals; !errors.Is(err, os.ErrDeadlineExceeded) || !strings.Contains(err.Error(), "others were waiting") {
 		t.Errorf("the first silent peer was dropped with %v", err)
 	}
+}
+
+// Whatever fragments a peer sends, the messages that are read are their data, in order.
+func FuzzFragments(f *testing.F) {
+	f.Add(fragment{requested: 9, remaining: 2, data: []byte("ab")}.encode(), fragment{requested: 1, granted: 3}.encode(), fragment{requested: 9, data: []byte("cd")}.encode())
+	f.Fuzz(func(t *testing.T, first, second, third []byte) {
+		synctest.Test(t, func(t *testing.T) {
+			p, c := rawPair(t, Options{Credits: 4, MaxMessage: minFragmentedSize})
+			var sent, got []byte
+			for _, b := range [][]byte{first, second, third} {
+				b = b[:min(len(b), rawConfig.SendSize)]
+				if f, err := parseFragment(b); err == nil {
+					sent = append(sent, f.data...)
+				}
+				p.send(b)
+			}
+			ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+			defer cancel()
+			m, err := c.ReadMessage(ctx)
+			for ; err == nil; m, err = c.ReadMessage(ctx) {
+				got = append(got, m.Bytes()...)
+				m.Release()
+			}
+			if !bytes.HasPrefix(sent, got) || !errors.Is(err, rdma.ErrProtocol) && !errors.Is(err, context.DeadlineExceeded) {
+				t.Errorf("read %x of %x, and then %v", got, sent, err)
+			}
+		})
+	})
 }

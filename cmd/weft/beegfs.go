@@ -18,8 +18,6 @@ func newBeeGFSCommand() *cobra.Command {
 		Use:     "beegfs",
 		Short:   "Check BeeGFS servers over RDMA",
 		Example: "  weft beegfs ping storage01:8003 --auth-file /etc/beegfs/conn.auth",
-		Args:    cobra.NoArgs,
-		RunE:    func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
 	cmd.AddCommand(newBeeGFSPingCommand())
 	return cmd
@@ -34,7 +32,7 @@ func newBeeGFSPingCommand() *cobra.Command {
 		asJSON   bool
 	)
 	cmd := &cobra.Command{
-		Use:   "ping HOST:PORT",
+		Use:   "ping HOST[:PORT]",
 		Short: "Ask a metadata or storage server for a heartbeat over RDMA",
 		Long: `Ping connects to a BeeGFS server over RDMA, authenticates and asks for a heartbeat.
 It prints the node, the route and the round trip, or the step that failed. It never
@@ -45,12 +43,7 @@ the default, and metadata servers on 8005.`,
 
   # Check a metadata server with the client's own settings
   weft beegfs ping meta01:8005 --config /etc/beegfs/beegfs-client.conf`,
-		Args: func(cmd *cobra.Command, args []string) error {
-			if len(args) != 1 {
-				return fmt.Errorf("name one server as HOST:PORT; see \"%s --help\"", cmd.CommandPath())
-			}
-			return nil
-		},
+		Args: cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if timeout <= 0 {
 				return errors.New("--timeout must be positive")
@@ -68,9 +61,13 @@ the default, and metadata servers on 8005.`,
 					options.AuthFile = cmp.Or(options.AuthFile, cfg.AuthFile)
 				}
 			}
+			address, err := checkedWithPort(args[0], port)
+			if err != nil {
+				return err
+			}
 			ctx, cancel := context.WithTimeout(cmd.Context(), timeout)
 			defer cancel()
-			result, err := beegfsping.Ping(ctx, provider.network(), withPort(args[0], port), options)
+			result, err := beegfsping.Ping(ctx, provider.network(), address, options)
 			switch {
 			case err != nil:
 				return err
@@ -86,7 +83,7 @@ the default, and metadata servers on 8005.`,
 	flags.StringVar(&options.AuthFile, "auth-file", "", "authenticate with the shared secret in `FILE`, the cluster's connAuthFile")
 	flags.IntVar(&options.AuthVersion, "auth-version", 0, "hash the secret as BeeGFS `VERSION` 7 or 8 does (default: try 8, then 7)")
 	flags.StringVar(&config, "config", "", "take the secret, buffers, timeouts and type of service from this beegfs-client.conf `FILE`")
-	flags.DurationVar(&timeout, "timeout", 15*time.Second, "give up after this long")
-	flags.BoolVar(&asJSON, "json", false, "print the result as JSON")
+	flags.DurationVar(&timeout, "timeout", 15*time.Second, "give up after this `TIME`")
+	flags.BoolVar(&asJSON, "json", false, "print JSON")
 	return cmd
 }

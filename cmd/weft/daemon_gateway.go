@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
@@ -27,17 +28,28 @@ func (f *gatewayFlags) register(cmd *cobra.Command) {
 func (f *gatewayFlags) registerBackend(cmd *cobra.Command, port int) {
 	cmd.Flags().StringVar(&f.peer, "backend", "", fmt.Sprintf("forward to the TCP server at `ADDR`; the port is %d by default", port))
 	_ = cmd.MarkFlagRequired("backend")
-	cmd.PreRunE = func(*cobra.Command, []string) error {
-		f.peer = withPort(f.peer, port)
-		_, _, err := net.SplitHostPort(f.peer)
-		return err
-	}
 }
 
 func (f *gatewayFlags) registerServer(cmd *cobra.Command, listen, ports string) {
 	cmd.Flags().StringVar(&f.listen, "listen", listen, "accept TCP clients at `ADDR`")
 	cmd.Flags().StringVar(&f.peer, "server", "", "forward to the RDMA server at `ADDR`; the port is "+ports)
 	_ = cmd.MarkFlagRequired("server")
+}
+
+// checkAddresses says what is wrong with --listen and the peer's address, and gives
+// each its usual port. With a port of 0 the transport chooses, and it stays as it is.
+func (f *gatewayFlags) checkAddresses(listenPort, peerPort int) error {
+	complete := func(address *string, port int) error {
+		if *address == "" && port == 0 {
+			return nil // every address
+		}
+		full, err := checkedWithPort(*address, port)
+		if port != 0 {
+			*address = full
+		}
+		return err
+	}
+	return cmp.Or(complete(&f.listen, listenPort), complete(&f.peer, peerPort))
 }
 
 // A gateway accepts RDMA clients.

@@ -111,6 +111,14 @@ func withPort(address string, port int) string {
 	return address + ":" + strconv.Itoa(port)
 }
 
+// checkedWithPort adds the usual port, and says what is wrong with the rest.
+func checkedWithPort(address string, port int) (string, error) {
+	if strings.Trim(address, "0123456789") != "" {
+		address = withPort(address, port)
+	}
+	return address, checkAddresses(address)
+}
+
 // checkAddresses says what is wrong with addresses that need a port.
 func checkAddresses(addresses ...string) error {
 	for _, address := range addresses {

@@ -40,3 +40,12 @@ func TestWithPort(t *testing.T) {
 		}
 	}
 }
+
+func TestABareNumberIsNotTakenForAHost(t *testing.T) {
+	for _, args := range [][]string{
+		{"nfs", "serve", "--backend=4444"}, {"nfs", "connect", "--server=127.0.0.1", "--listen=4444"},
+		{"smb", "serve", "--backend=127.0.0.1", "--listen=4444"}, {"smb", "connect", "--server=4444"}, {"beegfs", "ping", "4444"},
+	} {
+		fail(t, command(t, args...), "is only a port")
+	}
+}

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
-	"strings"
 	"time"
 
 	"github.com/docker/go-units"
@@ -59,7 +58,7 @@ func newMigrateSendCommand() *cobra.Command {
   weft migrate send --qmp /run/vm.qmp --postcopy 192.0.2.2:4444`,
 		Args: cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			address, err := migrateAddress(args[0])
+			address, err := checkedWithPort(args[0], qemu.Port)
 			if err != nil {
 				return err
 			}
@@ -102,7 +101,7 @@ func newMigrateReceiveCommand() *cobra.Command {
   weft migrate receive --qmp /run/vm.qmp --allow 192.0.2.0/24 --cert host.pem --key host.key --ca ca.pem`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			address, err := migrateAddress(listen)
+			address, err := checkedWithPort(listen, qemu.Port)
 			if err != nil {
 				return err
 			}
@@ -130,14 +129,6 @@ func newMigrateReceiveCommand() *cobra.Command {
 	cmd.Flags().StringVar(&listen, "listen", ":4444", "wait for the sender at `ADDR`")
 	cmd.Flags().Var(&allow, "allow", "take a guest from these comma-separated `CIDR` networks or addresses, besides loopback")
 	return cmd
-}
-
-// migrateAddress adds the usual port, and says what is wrong with the rest.
-func migrateAddress(address string) (string, error) {
-	if strings.Trim(address, "0123456789") != "" {
-		address = withPort(address, qemu.Port)
-	}
-	return address, checkAddresses(address)
 }
 
 func describeMigration(p qemu.Progress) string {

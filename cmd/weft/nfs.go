@@ -55,10 +55,13 @@ func newNFSServeCommand() *cobra.Command {
   mount -t nfs -o proto=rdma,port=20049 server:/export /mnt`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
+			if err := f.checkAddresses(nfs.Port, nfsTCPPort); err != nil {
+				return err
+			}
 			gateway := &nfs.Gateway{Backend: f.peer}
 			return f.run(cmd, nfsMetrics(gateway.Stats), func(ctx context.Context, log *slog.Logger) error {
 				gateway.Options = f.options(log)
-				return runGateway(ctx, log, gateway, f.provider.network(), withPort(f.listen, nfs.Port))
+				return runGateway(ctx, log, gateway, f.provider.network(), f.listen)
 			})
 		},
 	}
@@ -79,10 +82,13 @@ func newNFSConnectCommand() *cobra.Command {
   mount -t nfs -o vers=4.2 127.0.0.1:/export /mnt`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			connector := &nfs.Connector{Server: withPort(f.peer, nfs.Port), Network: f.provider.network()}
+			if err := f.checkAddresses(nfsTCPPort, nfs.Port); err != nil {
+				return err
+			}
+			connector := &nfs.Connector{Server: f.peer, Network: f.provider.network()}
 			return f.run(cmd, nfsMetrics(connector.Stats), func(ctx context.Context, log *slog.Logger) error {
 				connector.Options = f.options(log)
-				return runConnector(ctx, log, connector.Serve, withPort(f.listen, nfsTCPPort))
+				return runConnector(ctx, log, connector.Serve, f.listen)
 			})
 		},
 	}

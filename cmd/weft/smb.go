@@ -62,6 +62,9 @@ func newSMBServeCommand() *cobra.Command {
   mount -t cifs -o rdma,vers=3.1.1,user=alice //server/share /mnt`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
+			if err := f.checkAddresses(0, smbTCPPort); err != nil {
+				return err
+			}
 			gateway := &smb.Gateway{Backend: f.peer}
 			return f.run(cmd, smbMetrics(gateway.Stats), func(ctx context.Context, log *slog.Logger) error {
 				gateway.Options = f.options(log)
@@ -86,10 +89,13 @@ func newSMBConnectCommand() *cobra.Command {
   smbclient -p 4450 -U alice //127.0.0.1/share`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
+			if err := f.checkAddresses(smbTCPPort, 0); err != nil {
+				return err
+			}
 			connector := &smb.Connector{Server: f.peer, Network: f.provider.network()}
 			return f.run(cmd, smbMetrics(connector.Stats), func(ctx context.Context, log *slog.Logger) error {
 				connector.Options = f.options(log)
-				return runConnector(ctx, log, connector.Serve, withPort(f.listen, smbTCPPort))
+				return runConnector(ctx, log, connector.Serve, f.listen)
 			})
 		},
 	}

@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/weft/weft/internal/addrs"
+	"github.com/weft/weft/internal/check"
 	"github.com/weft/weft/internal/ring"
 	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/rdma/auto"
@@ -100,8 +101,7 @@ func ListenError(network, address string, err error) error {
 // Listen listens at address. The context bounds only this call.
 func Listen[C any](ctx context.Context, network, address string, cfg Config[C]) (*Queue[C], error) {
 	if cfg.Backlog < 0 || cfg.Backlog > maxBacklog {
-		return nil, ListenError(network, address,
-			fmt.Errorf("%w: the Backlog is %d, but must be from 1 to %d: %w", rdma.ErrInvalid, cfg.Backlog, maxBacklog, syscall.EINVAL))
+		return nil, ListenError(network, address, check.Invalid("the Backlog is %d, but must be from 1 to %d", cfg.Backlog, maxBacklog))
 	}
 	backlog := cmp.Or(cfg.Backlog, rdma.DefaultBacklog)
 	cfg.Options.Backlog = max(backlog, rdma.DefaultBacklog)

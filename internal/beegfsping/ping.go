@@ -31,17 +31,23 @@ type Result struct {
 	Local       string        `json:"local"`
 	Remote      string        `json:"remote"`
 	Provider    string        `json:"provider"`
-	PassedOver  []string      `json:"passed_over,omitempty"`
+	PassedOver  []Skip        `json:"passed_over,omitempty"`
 	AuthVersion int           `json:"auth_version,omitempty"`
 	Connect     time.Duration `json:"connect_ns"`
 	RoundTrip   time.Duration `json:"round_trip_ns"`
+}
+
+// A Skip is a faster provider that was not used.
+type Skip struct {
+	Provider string `json:"provider"`
+	Reason   string `json:"reason"`
 }
 
 func (r Result) String() string {
 	text := fmt.Sprintf("node        %s %q, ID %d\nroute       RDMA over %s, from %s to %s\n",
 		r.NodeType, r.NodeName, r.NodeID, r.Provider, r.Local, r.Remote)
 	for _, skip := range r.PassedOver {
-		text += "passed over " + skip + "\n"
+		text += fmt.Sprintf("passed over %s: %s\n", skip.Provider, skip.Reason)
 	}
 	if r.AuthVersion != 0 {
 		text += fmt.Sprintf("secret      accepted, hashed as in version %d\n", r.AuthVersion)
@@ -128,7 +134,7 @@ func attempt(ctx context.Context, network, address string, d *beegfs.Dialer, sec
 		AuthVersion: version, Connect: time.Since(start),
 	}
 	for _, skip := range c.Choice().PassedOver {
-		result.PassedOver = append(result.PassedOver, skip.String())
+		result.PassedOver = append(result.PassedOver, Skip{skip.Provider, skip.Err.Error()})
 	}
 	if secret != nil {
 		hash := beegfswire.HashV8

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"math/rand/v2"
+	"net"
 	"syscall"
 	"testing"
 	"testing/synctest"
@@ -90,4 +91,12 @@ func (t *Trial) OK(err error) bool {
 		t.Error(err)
 	}
 	return err == nil
+}
+
+// Say plays a peer on a pipe within a synctest bubble. It writes script, and discards
+// all that it is sent until the pipe ends. It returns once everything waits.
+func Say(pipe net.Conn, script []byte) {
+	go io.Copy(io.Discard, pipe) //nolint:errcheck // the other side may end it as it likes
+	go pipe.Write(script)        //nolint:errcheck // likewise
+	time.Sleep(100 * time.Millisecond)
 }
