@@ -197,28 +197,27 @@ func TestWhoGetsIn(t *testing.T) {
 		Allow: []netip.Prefix{netip.MustParsePrefix("192.0.2.0/24")}, MaxClients: 2, Providers: providers, Log: log,
 	}}
 	address := serveGateway(t, g, "rdma", "192.0.2.1:0")
-	dial := func(from string) (net.Conn, error) {
+	dial := func(from string) error {
 		d := rpcrdma.Dialer{Providers: providers, LocalAddr: net.TCPAddrFromAddrPort(netip.MustParseAddrPort(from))}
 		conn, err := d.DialContext(t.Context(), "rdma", address)
 		if err == nil {
 			t.Cleanup(func() { conn.Close() })
 		}
-		return conn, err
+		return err
 	}
-	if _, err := dial("198.51.100.1:700"); !errors.Is(err, syscall.ECONNREFUSED) {
+	if err := dial("198.51.100.1:700"); !errors.Is(err, syscall.ECONNREFUSED) {
 		t.Fatalf("a stranger got %v", err)
 	}
 	text.Await(t, "--allow")
 
 	for from, privileged := range map[string]bool{"192.0.2.7:40000": false, "192.0.2.7:700": os.Geteuid() == 0} {
-		_, err := dial(from)
-		must(t, err)
+		must(t, dial(from))
 		// Others than root may have the right to such a port, but it must never be used unasked.
 		if port := (<-b.conns).RemoteAddr().(*net.TCPAddr).Port; privileged && port >= 1024 || port < 1024 && !strings.HasSuffix(from, ":700") {
 			t.Errorf("a client from %s reaches the backend from port %d", from, port)
 		}
 	}
-	if _, err := dial("192.0.2.8:40000"); !errors.Is(err, syscall.ECONNREFUSED) {
+	if err := dial("192.0.2.8:40000"); !errors.Is(err, syscall.ECONNREFUSED) {
 		t.Fatalf("one client too many got %v", err)
 	}
 	text.Await(t, "too many clients")

@@ -93,15 +93,16 @@ func cutShort(err error) error {
 
 // Send writes the parts as one message.
 func (s *Stream) Send(parts ...[]byte) error {
-	size := 0
-	for _, part := range parts {
-		size += len(part)
-	}
 	s.writing.Lock()
 	defer s.writing.Unlock()
-	s.header = s.framing.Header(size)
-	s.parts = append(append(s.parts[:0], s.header[:]), parts...)
-	s.left = s.parts
+	size := 0
+	s.parts = append(s.parts[:0], s.header[:])
+	for _, part := range parts {
+		if size += len(part); len(part) > 0 { // an empty Write may wait for the reader too
+			s.parts = append(s.parts, part)
+		}
+	}
+	s.header, s.left = s.framing.Header(size), s.parts
 	_ = s.SetWriteDeadline(time.Now().Add(s.stall)) // the write fails too
 	_, err := s.left.WriteTo(s.Conn)
 	return err
