@@ -8,6 +8,7 @@ import (
 	"os"
 	"syscall"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/weft/weft/nfs"
@@ -45,6 +46,17 @@ func (r *rig) read(c net.Conn) error {
 func (r *rig) write(c net.Conn) error {
 	_, err := c.Write(r.message)
 	return err
+}
+
+// spying lets a test post behind a dialler's back.
+type spying struct {
+	rdma.Provider
+	dialled rdma.Outgoing
+}
+
+func (p *spying) Resolve(ctx context.Context, route rdma.Route, cfg rdma.Config) (_ rdma.Outgoing, err error) {
+	p.dialled, err = p.Provider.Resolve(ctx, route, cfg)
+	return p.dialled, err
 }
 
 func TestErrorsHaveOneShape(t *testing.T) {
@@ -110,6 +122,17 @@ func TestErrorsHaveOneShape(t *testing.T) {
 			}
 			r.want(ln.Close(), "close", net.ErrClosed)
 		},
+		"violation": func(r *rig) {
+			spy := &spying{Provider: r.fake}
+			r.providers = []rdma.Provider{spy}
+			client, server := r.connect(r.open())
+			r.carry(client, server)
+			_, err := spy.dialled.Post([]rdma.Work{{Op: rdma.OpWriteImmediate, Inline: true, Value: 1<<31 | 1<<29}})
+			r.must(err)
+			err = r.read(server)
+			r.want(err, "read", rdma.ErrProtocol)
+			r.want(err, "read", syscall.ECONNRESET)
+		},
 		"reset": func(r *rig) {
 			client, server := r.connect(r.open())
 			r.carry(client, server)
@@ -120,6 +143,21 @@ func TestErrorsHaveOneShape(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) { eachProtocol(t, test) })
+	}
+}
+
+func TestADialGivesUpByItself(t *testing.T) {
+	for _, p := range protocols {
+		t.Run(p.name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				r := newRig(t, p)
+				r.keep(r.fake.Listen(r.Context(), rdma.Addr{Port: 1}, rdma.ListenOptions{})) // never answers
+				_, err := r.dial(r.settings, network, "127.0.0.1:1")
+				if opErr, ok := errors.AsType[*net.OpError](err); !ok || !opErr.Timeout() {
+					t.Errorf("got %v, want a timeout", err)
+				}
+			})
+		})
 	}
 }
 

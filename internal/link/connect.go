@@ -2,8 +2,10 @@ package link
 
 import (
 	"context"
+	"errors"
 	"io"
 	"net"
+	"os"
 	"time"
 
 	"github.com/weft/weft/internal/addrs"
@@ -37,8 +39,17 @@ func Dial[C any](ctx context.Context, d Dialer, network, address string, dial fu
 			return c, nil
 		}
 	}
+	if errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, context.DeadlineExceeded) {
+		err = timeout{err}
+	}
 	return nil, &net.OpError{Op: "dial", Net: network, Source: d.LocalAddr, Addr: addrs.Given{Net: network, Address: address}, Err: err}
 }
+
+// timeout is for net.OpError, which does not look inside an error that explains one.
+type timeout struct{ error }
+
+func (e timeout) Unwrap() error { return e.error }
+func (timeout) Timeout() bool   { return true }
 
 // Accept settles a request either way. Prepare opens a link on the endpoint, and
 // returns the answer for the peer.

@@ -35,9 +35,6 @@ type Config struct {
 	Receives, ReceiveSize int
 	Sends, SendSize       int // how many Sends may be outstanding, and the longest
 
-	// Spin is as in pump.Pump.Init, but zero is the default.
-	Spin time.Duration
-
 	// Stall ends the connection if work that somebody depends on makes no
 	// progress for between one and two times this long.
 	Stall time.Duration
@@ -103,7 +100,7 @@ func Open(ep rdma.Endpoint, cfg Config) (*Link, error) {
 func (l *Link) Start(handler Handler) {
 	l.handler = handler
 	l.Local, l.Remote = addrs.Net(l.ep.LocalAddr()), addrs.Net(l.ep.RemoteAddr())
-	l.Init(l.ep, (*events)(l), cmp.Or(l.cfg.Spin, pump.DefaultSpin))
+	l.Init(l.ep, (*events)(l), pump.DefaultSpin)
 	l.Lock()
 	defer l.Unlock()
 	l.Pump.Start()
