@@ -20,10 +20,6 @@ import (
 const (
 	program  = "qemu-system-x86_64"
 	patience = time.Minute
-
-	// Under TCG, QEMU 7.2 can miss writes during a migration if the size of memory is a
-	// multiple of 256 KiB, with no relay in between too. So the guest has a little more.
-	oddKiB = 8
 )
 
 // A Guest describes both ends of a migration.
@@ -61,6 +57,16 @@ func (g Guest) Destination(t testing.TB) *VM {
 	return g.start(t, "-incoming", "defer")
 }
 
+// memory returns the size to give QEMU. Under TCG, QEMU 7.2 can miss writes during a
+// migration if that is a multiple of 256 KiB, with or without a relay.
+func (g Guest) memory() string {
+	kib := (g.MiB + 1) << 10
+	if !g.Once {
+		kib += 8
+	}
+	return strconv.Itoa(kib) + "k"
+}
+
 func (g Guest) start(t testing.TB, args ...string) *VM {
 	t.Helper()
 	if _, err := exec.LookPath(program); err != nil || runtime.GOOS != "linux" {
@@ -76,7 +82,7 @@ func (g Guest) start(t testing.TB, args ...string) *VM {
 	check(t, os.WriteFile(filepath.Join(dir, "rom"), firmware(uint32(g.MiB+1)<<20, g.Once), 0o600))
 	cmd := exec.Command(program, append([]string{
 		"-nodefaults", "-no-user-config", "-nic", "none", "-display", "none", "-accel", "tcg", "-machine", "pc",
-		"-m", strconv.Itoa((g.MiB+1)<<10+oddKiB) + "k", "-bios", filepath.Join(dir, "rom"), "-debugcon", "file:" + filepath.Join(dir, "port"),
+		"-m", g.memory(), "-bios", filepath.Join(dir, "rom"), "-debugcon", "file:" + filepath.Join(dir, "port"),
 		"-qmp", "unix:" + vm.QMP + ",server=on,wait=off", "-qmp", "unix:" + vm.QMP + "2,server=on,wait=off",
 	}, args...)...)
 	var stderr bytes.Buffer
