@@ -107,8 +107,8 @@ func nfsMetrics(stats func() nfs.Stats) []metric {
 		m.counter("failed", "Connections that ended in an error.", func(s nfs.Stats) uint64 { return s.Failed }),
 		m.counter("calls", "RPC calls.", func(s nfs.Stats) uint64 { return s.Transport.Calls }),
 		m.counter("replies", "RPC replies.", func(s nfs.Stats) uint64 { return s.Transport.Replies }),
-		m.counter("chunk_in_bytes", "Bytes that came by RDMA Read or Write.", func(s nfs.Stats) uint64 { return s.Transport.ChunkBytesReceived }),
-		m.counter("chunk_out_bytes", "Bytes that went by RDMA Read or Write.", func(s nfs.Stats) uint64 { return s.Transport.ChunkBytesSent }),
+		m.counter("chunk_received_bytes", "Bytes that came by RDMA Read or Write.", func(s nfs.Stats) uint64 { return s.Transport.ChunkBytesReceived }),
+		m.counter("chunk_sent_bytes", "Bytes that went by RDMA Read or Write.", func(s nfs.Stats) uint64 { return s.Transport.ChunkBytesSent }),
 		m.counter("transport_errors", "Calls that the transport could not carry.", func(s nfs.Stats) uint64 { return s.Transport.Errors }),
 		m.counter("repaired_reads", "READ replies whose attributes had to be fetched.", func(s nfs.Stats) uint64 { return s.Repaired }),
 	}

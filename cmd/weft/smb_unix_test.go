@@ -38,7 +38,7 @@ func TestSMBCommands(t *testing.T) {
 	if _, err := io.ReadFull(client, got); err != nil || string(got) != frame {
 		t.Fatalf("the echo is %q, %v", got, err)
 	}
-	if text := get(t, metrics); !strings.Contains(text, "\nweft_smb_messages_in_total 1\n") {
+	if text := get(t, metrics); !strings.Contains(text, "\nweft_smb_messages_received_total 1\n") {
 		t.Errorf("the metrics lack the message:\n%s", text)
 	}
 }
