@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"time"
+
+	"github.com/weft/weft/internal/qmp"
 )
 
 const pollInterval = 100 * time.Millisecond
@@ -105,6 +107,25 @@ func (d *departure) handOver(ctx context.Context) error {
 // arrived is the state of a postcopy that ended just as it was given up.
 const arrived State = -1
 
+// cancel ends the source's migration. QEMU shuts its socket before it marks a postcopy
+// as cancelled, and a write that fails in between leaves it stuck for good. So it is
+// first slowed to a page in each of its ticks, twice since entering postcopy may undo that.
+func (d *departure) cancel(ctx context.Context) error {
+	if d.switching {
+		const crawl = 1 << 10 // bytes a second
+		limit := func(bandwidth int64) {
+			// A QEMU that fails this is still to be cancelled.
+			_ = qmp.Do(ctx, d.source.Monitor, "migrate-set-parameters", parameters{PostcopyBandwidth: &bandwidth})
+		}
+		defer limit(d.Bandwidth)
+		for range 2 {
+			limit(crawl)
+			time.Sleep(pollInterval / 3)
+		}
+	}
+	return d.source.do(ctx, "migrate_cancel")
+}
+
 // settle brings the source to rest after a failure, and restarts the guest if the
 // destination cannot have.
 func (d *departure) settle(ctx context.Context) (State, error) {
@@ -130,7 +151,7 @@ func (d *departure) settle(ctx context.Context) (State, error) {
 		case !now.over():
 			if !d.committed && !cancelled {
 				cancelled = true
-				return false, d.source.do(ctx, "migrate_cancel")
+				return false, d.cancel(ctx)
 			}
 		case d.handedOver && now.Status == statusDone:
 			state = arrived
