@@ -3,9 +3,11 @@ package rsocket
 import (
 	"bytes"
 	"errors"
+	"fmt"
 	"io"
 	"math/rand/v2"
 	"net/netip"
+	"os"
 	"strings"
 	"testing"
 	"time"
@@ -135,6 +137,43 @@ func TestShrinkingInMidTraffic(t *testing.T) {
 				b.shrink()
 				a.shrink()
 				a.shrink()
+			}
+		})
+	}
+}
+
+// shrinkingFile passes for a file, which ReadFrom reads in place, and has the
+// receiver ask for its buffers back during each read.
+type shrinkingFile struct {
+	io.Reader
+	receiver *Conn
+}
+
+func (shrinkingFile) Stat() (os.FileInfo, error) { return os.Stat(os.Args[0]) }
+
+func (f shrinkingFile) Read(p []byte) (int, error) {
+	f.receiver.shrink() // twice, so that no traffic lies between
+	f.receiver.shrink()
+	return f.Reader.Read(p)
+}
+
+func TestShrinkingDuringReadFrom(t *testing.T) {
+	for seed := range seeds.Range(30) {
+		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			caps := rdmatest.DrawCaps(seed)
+			if seed%2 == 0 {
+				caps.Inline = 1 << 20 // as iwarp, which has no memory to lend
+			}
+			a, b, _ := pair(t, rdmatest.FakeConfig{Seed: seed, Caps: caps}, loopback, Options{})
+			data := bytes.Repeat([]byte("0123456"), 100_000)
+			written := make(chan error, 1)
+			go func() {
+				_, err := a.ReadFrom(shrinkingFile{bytes.NewReader(data), b})
+				written <- errors.Join(err, a.CloseWrite())
+			}()
+			got, err := io.ReadAll(b)
+			if must(t, errors.Join(err, <-written)); !bytes.Equal(got, data) {
+				t.Fatal("wrong bytes arrived")
 			}
 		})
 	}

@@ -154,7 +154,7 @@ func (c *Conn) borrowRoom() ([]byte, error) {
 	} else if !c.queue.direct {
 		room = c.stagingRoom(want).Data
 	}
-	t.lent = true
+	t.lent = room != nil // a write from elsewhere may outrun the target, and must then be able to yield
 	c.loans.Add(1)
 	return room, nil
 }
