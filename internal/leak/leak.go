@@ -42,11 +42,15 @@ type snapshot struct {
 }
 
 func take() snapshot {
-	// The runtime opens its poller on first use and keeps it.
+	openPoller()
+	return snapshot{goleak.IgnoreCurrent(), held()}
+}
+
+// openPoller makes the runtime open its poller, which it does on first use and for good.
+func openPoller() {
 	if r, w, err := os.Pipe(); err == nil {
 		_, _ = r.Close(), w.Close()
 	}
-	return snapshot{goleak.IgnoreCurrent(), held()}
 }
 
 func (s snapshot) await(limit time.Duration) error {

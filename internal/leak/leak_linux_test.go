@@ -1,6 +1,7 @@
 package leak
 
 import (
+	"errors"
 	"strings"
 	"testing"
 
@@ -8,7 +9,7 @@ import (
 )
 
 func TestEachKindOfLeakIsSeenUntilItEnds(t *testing.T) {
-	before := take()
+	before, census := take(), AtRest()
 	fd, err := unix.MemfdCreate("probe", unix.MFD_CLOEXEC)
 	if err != nil {
 		t.Fatal(err)
@@ -20,16 +21,17 @@ func TestEachKindOfLeakIsSeenUntilItEnds(t *testing.T) {
 	release := make(chan struct{})
 	go func() { <-release }()
 
-	err = before.await(0)
-	for _, want := range []string{"goroutine", "descriptor /memfd:probe", "mapping memfd:probe"} {
-		if err == nil || !strings.Contains(err.Error(), want) {
-			t.Errorf("the report lacks %q: %v", want, err)
+	for _, err := range []error{before.await(0), census.Await(0)} {
+		for _, want := range []string{"goroutine", "descriptor /memfd:probe", "mapping memfd:probe"} {
+			if err == nil || !strings.Contains(err.Error(), want) {
+				t.Errorf("the report lacks %q: %v", want, err)
+			}
 		}
 	}
 
 	close(release)
 	_, _ = unix.Munmap(mapping), unix.Close(fd)
-	if err := before.await(patience); err != nil {
+	if err := errors.Join(before.await(patience), census.Await(patience)); err != nil {
 		t.Error(err)
 	}
 }
