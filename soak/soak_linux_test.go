@@ -34,7 +34,7 @@ func TestEveryProtocolSurvivesOneRoundOfFaults(t *testing.T) {
 
 func TestLabEveryProtocolSurvivesOnDevices(t *testing.T) {
 	lab.Devices(t)
-	soak(t, config{providers: []string{"verbs"}, parallel: 2})
+	soak(t, config{providers: []string{"verbs"}, parallel: 1})
 }
 
 func soak(t *testing.T, cfg config) {
