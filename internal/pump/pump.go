@@ -46,6 +46,7 @@ type Pump struct {
 	spin    time.Duration
 	batch   [32]rdma.Completion
 	ended   bool
+	streak  int // waits without a sleep
 
 	waiters  []*Waiter // those that are parked
 	leader   *Waiter   // the one parked in the endpoint; the others park on channels
@@ -139,6 +140,7 @@ func (p *Pump) rouse(w *Waiter) {
 // Await returns once w is ready. It lets go of the lock meanwhile. The caller
 // must see to it that Settle follows.
 func (p *Pump) Await(w *Waiter) {
+	p.shareProcessor()
 	if p.Poll(); w.due() {
 		return
 	}
@@ -190,6 +192,7 @@ func (p *Pump) sleep(w *Waiter) {
 		defer context.AfterFunc(w.ctx, p.Recheck)()
 	}
 	p.Parks++
+	p.streak = 0
 	p.waiters = append(p.waiters, w)
 	if p.leader == nil && !p.ended {
 		p.lead(w)

@@ -1,10 +1,6 @@
 package pump
 
 import (
-	"runtime"
-	"runtime/metrics"
-	"sync"
-	"sync/atomic"
 	"time"
 )
 
@@ -26,19 +22,13 @@ const (
 	firstCourtesy    = 2 * time.Microsecond
 	courtesyInterval = 5 * time.Microsecond
 
-	// The runtime looks at the network only when a processor is idle. While
-	// spinners hold them all, one parks this often.
-	networkInterval = time.Millisecond
+	// Goroutines that outnumber the processors look this many times before they sleep.
+	maxTurns = 16
+
+	// A pump that has not slept for so many waits may be keeping others from the network.
+	minStreak = 8
 
 	maxSkips = 127
-
-	// A yield that takes this long gave a whole time slice to another program. A
-	// sleeper would have been woken at once, so nobody spins for a while: the longer,
-	// the more often it happens. On a slow machine the kernel's own work takes that
-	// long, so the yield must also outlast lostPolls.
-	lostSlice              = 500 * time.Microsecond
-	lostPolls              = 512
-	minCrowded, maxCrowded = time.Millisecond, 256 * time.Millisecond
 )
 
 var epoch = time.Now()
@@ -67,19 +57,57 @@ func (b *backoff) record(paid bool) {
 	b.penalty = min(2*b.penalty+1, maxSkips)
 }
 
+// shareProcessor keeps a connection that never sleeps from starving those that do.
+func (p *Pump) shareProcessor() {
+	if p.streak++; p.streak < minStreak {
+		return
+	}
+	p.streak = 0
+	if processors.networkDue(Now()) {
+		p.handler.Settle()
+		p.Unlock()
+		processors.pollNetwork()
+		p.Lock()
+	}
+}
+
 // spinFor polls until w is ready, and reports false if it gave up first.
-func (p *Pump) spinFor(w *Waiter) bool {
-	if p.spin <= 0 || !w.backoff.allows() {
+func (p *Pump) spinFor(w *Waiter) (ready bool) {
+	if p.spin <= 0 {
 		return false
 	}
-	start := Now()
-	if !processors.take(start) {
+	switch start := Now(); {
+	case processors.crowded(start):
 		return false
+	case processors.queueing.Load() > 0:
+		return p.takeTurns(w) // whatever the backoff says, or those that once slept would fall behind
+	case !w.backoff.allows():
+		return false
+	case processors.take():
+		ready = p.spinUntil(w, start)
+		processors.spinners.Add(-1)
+	default:
+		ready = p.takeTurns(w)
 	}
-	ready := p.spinUntil(w, start)
-	processors.spinners.Add(-1)
 	w.backoff.record(ready)
 	return ready
+}
+
+// takeTurns is the spin of a goroutine that has no processor to itself: it looks once
+// each time that the others have had their turn. That costs far less than a doorbell.
+func (p *Pump) takeTurns(w *Waiter) bool {
+	processors.queueing.Add(1)
+	defer processors.queueing.Add(-1)
+	for range maxTurns {
+		p.handler.Settle()
+		p.Unlock()
+		processors.takeTurn()
+		p.Lock()
+		if p.Poll(); w.due() {
+			return true
+		}
+	}
+	return false
 }
 
 func (p *Pump) spinUntil(w *Waiter, start time.Duration) bool {
@@ -106,72 +134,4 @@ func (p *Pump) spinUntil(w *Waiter, start time.Duration) bool {
 			courtesy, offeredAt = resumed+courtesyInterval, polls
 		}
 	}
-}
-
-// processors is what the spinners of the whole process share.
-var processors = sharing{runnable: [1]metrics.Sample{{Name: "/sched/goroutines/runnable:goroutines"}}}
-
-type sharing struct {
-	spinners atomic.Int32
-	limit    atomic.Int32 // GOMAXPROCS, as of lastTurn
-	lastTurn atomic.Int64
-
-	crowdedUntil, crowdedFor atomic.Int64
-
-	mu       sync.Mutex
-	runnable [1]metrics.Sample
-}
-
-// take reports whether one more goroutine may spin, and if so counts it.
-func (s *sharing) take(now time.Duration) bool {
-	if int64(now) < s.crowdedUntil.Load() {
-		return false
-	}
-	limit := s.limit.Load()
-	if last := s.lastTurn.Load(); (limit == 0 || now-time.Duration(last) > networkInterval) &&
-		s.lastTurn.CompareAndSwap(last, int64(now)) {
-		limit = int32(runtime.GOMAXPROCS(0))
-		s.limit.Store(limit)
-		if now-time.Duration(last) < networkInterval+DefaultSpin { // else nobody has spun lately
-			limit--
-		}
-	}
-	if s.spinners.Add(1) > limit {
-		s.spinners.Add(-1)
-		return false
-	}
-	return true
-}
-
-// offer lets others run: what we wait for may well be their work. It asks before
-// calling Gosched, which would otherwise wake an idle thread to no purpose. It reports
-// whether other programs are competing for the core.
-func (s *sharing) offer(now, pollTime time.Duration) (crowded bool) {
-	wanted := false
-	if s.mu.TryLock() {
-		metrics.Read(s.runnable[:])
-		value := s.runnable[0].Value
-		wanted = value.Kind() != metrics.KindUint64 || value.Uint64() > 0
-		s.mu.Unlock()
-	}
-	if wanted {
-		runtime.Gosched()
-		return false
-	}
-	yieldThread()
-	after := Now()
-	if crowded = after-now > max(lostSlice, lostPolls*pollTime); crowded {
-		s.noteCrowded(now, after)
-	}
-	return crowded
-}
-
-// noteCrowded records a slice that was lost between from and to.
-func (s *sharing) noteCrowded(from, to time.Duration) {
-	pause := minCrowded
-	if last := time.Duration(s.crowdedFor.Load()); from-time.Duration(s.crowdedUntil.Load()) < 4*lostSlice+last/4 {
-		pause = min(max(4*last, minCrowded), maxCrowded)
-	}
-	s.crowdedFor.Store(int64(pause))
-	s.crowdedUntil.Store(int64(to + pause))
 }

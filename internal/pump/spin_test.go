@@ -28,18 +28,24 @@ func TestSpinningStopsWhileItDoesNotPay(t *testing.T) {
 	}
 }
 
-func TestSpinnersAreCappedAndLeaveTheNetworkATurn(t *testing.T) {
+func TestSpinnersAreCapped(t *testing.T) {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(2))
 	var s sharing
-	now := time.Hour
 	for i := range 3 {
-		if s.take(now) != (i < 2) {
+		if s.take() != (i < 2) {
 			t.Fatal("the cap is not GOMAXPROCS")
 		}
 	}
-	s.spinners.Add(-1)
-	if now += networkInterval + time.Microsecond; s.take(now) || !s.take(now) {
-		t.Fatal("the last processor was not given up exactly once")
+}
+
+func TestOneCallerAtATimePollsTheNetwork(t *testing.T) {
+	var s sharing
+	if !s.networkDue(Now()) || s.networkDue(Now()+time.Hour) {
+		t.Fatal("want exactly the first caller to poll")
+	}
+	before := Now()
+	if s.pollNetwork(); s.networkDue(before+networkInterval/2) || !s.networkDue(Now()+networkInterval) {
+		t.Fatal("the next poll is not an interval later")
 	}
 }
 
@@ -48,10 +54,9 @@ func TestNobodySpinsWhileOtherProgramsTakeTheCores(t *testing.T) {
 	now := time.Hour
 	loseSlice := func() (pause time.Duration) {
 		s.noteCrowded(now, now+lostSlice)
-		for now += lostSlice; !s.take(now); now += time.Millisecond {
+		for now += lostSlice; s.crowded(now); now += time.Millisecond {
 			pause += time.Millisecond
 		}
-		s.spinners.Add(-1)
 		return pause
 	}
 	for range 10 {

@@ -39,6 +39,7 @@ type Conn struct {
 
 	reading sync.Mutex // held through each call that reads
 	reader  pump.Waiter
+	inPace  pump.Pace
 	pump    pump.Pump
 	rx      receiver
 	window  window
@@ -47,6 +48,7 @@ type Conn struct {
 
 	writing sync.Mutex // held through each call that writes
 	writer  pump.Waiter
+	outPace pump.Pace
 	tx      transmitter
 	queue   sendQueue // guarded by tx
 	merger  merger    // guarded by tx

@@ -32,6 +32,7 @@ func (c *Conn) WriteTo(w io.Writer) (total int64, err error) {
 	for err == nil {
 		var n int
 		n, err = c.writeOnceTo(w)
+		c.inPace.Moved(n)
 		total += int64(n)
 	}
 	if errors.Is(err, io.EOF) {

@@ -248,6 +248,7 @@ func (c *Conn) WriteAt(p []byte, offset int64, wait bool) (written int, err erro
 	raceSync()
 	for polls := 0; ; polls++ {
 		n, err := c.placeSome(p[written:], offset+int64(written))
+		c.outPace.Moved(n)
 		switch written += n; {
 		case errors.Is(err, ErrUnmapped):
 			if c.caughtUp(polls) || !c.Poll() { // else the mapping may just have arrived

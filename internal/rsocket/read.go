@@ -81,6 +81,7 @@ func (c *Conn) read(dst source, wait bool) (n int, err error) {
 	}
 	c.settle()
 	c.pump.Unlock()
+	c.inPace.Moved(n)
 	return n, err
 }
 

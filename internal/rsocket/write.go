@@ -224,6 +224,7 @@ func (c *Conn) write(s source, wait bool) (written int, err error) {
 			}
 		}
 		t.Unlock()
+		c.outPace.Moved(n)
 		switch written += n; {
 		case err != nil || len(s.head) == 0:
 			return written, err

@@ -126,10 +126,12 @@ func (e *endpoint) writeAtOnce(w *rdma.Work) bool {
 		if unsafe.SliceData(target) != unsafe.SliceData(data) { // equal if it came from View
 			regions.Place(target, data)
 		}
-		e.giveBack()
 	}
 	if immediate {
 		e.publish(step{kind: kindImmediate, value: w.Value, length: uint32(len(data))})
+	}
+	if len(data) > 0 {
+		e.giveBack() // only now, so that the bytes and the descriptor cross to the peer together
 	}
 	if w.Signal {
 		t.complete(w.ID, w.Op)
