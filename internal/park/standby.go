@@ -16,7 +16,7 @@ type Standby struct {
 	stopped  atomic.Bool
 	interval time.Duration
 	takeOver func()
-	timer    *time.Timer
+	timer    Timer
 }
 
 const (
@@ -29,8 +29,7 @@ const (
 // turns s off until the next Touch.
 func (s *Standby) Init(interval time.Duration, takeOver func()) {
 	s.interval, s.takeOver = interval, takeOver
-	s.timer = time.AfterFunc(time.Hour, s.tick)
-	s.timer.Stop()
+	s.timer.Func = s.tick
 }
 
 // Touch notes that a caller is attending. It usually costs one load.

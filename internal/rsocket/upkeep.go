@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"sync/atomic"
 	"time"
+
+	"github.com/weft/weft/internal/park"
 )
 
 const (
@@ -19,27 +21,21 @@ const (
 
 // upkeep is what timers do for a connection. The pump's lock guards it.
 type upkeep struct {
-	keepAlive *time.Timer
+	keepAlive park.Timer
 	nudge     time.Duration // the next one's delay, or 0
 
-	shrink        *time.Timer
+	shrink        park.Timer
 	watching      atomic.Bool // the shrink timer runs
 	read, written uint64      // the counters when it last fired
 }
 
 func (c *Conn) startUpkeep(dialled bool) {
 	u := &c.upkeep
-	u.keepAlive, u.shrink = stoppedTimer(c.keepAlive), stoppedTimer(c.shrink)
+	u.keepAlive.Func, u.shrink.Func = c.keepAlive, c.shrink
 	if dialled && !c.caps.Immediate {
 		u.nudge = firstNudge
 	}
 	c.scheduleKeepAlive()
-}
-
-func stoppedTimer(fn func()) *time.Timer {
-	t := time.AfterFunc(time.Hour, fn)
-	t.Stop()
-	return t
 }
 
 func (u *upkeep) stop() {

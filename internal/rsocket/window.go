@@ -198,7 +198,9 @@ func (c *Conn) nextChunk() (buffer, bool) {
 				if size != w.size {
 					w.capped = true
 				}
-				c.watchSize()
+				if w.capped || size > initialChunk || w.total > minAhead*initialChunk {
+					c.watchSize()
+				}
 				return b, true
 			}
 			if size == initialChunk {

@@ -121,10 +121,11 @@ func (e *endpoint) refusal() error {
 	return e.writeErr
 }
 
-// The kernel has no event for "everything is acknowledged", so Shutdown has to
-// ask: eagerly at first, then with pauses that grow up to a limit.
+// The kernel has no event for "everything is acknowledged", so Shutdown has to ask,
+// with pauses that grow up to a limit. The runtime's timers take a millisecond at
+// least, so until then it waits in the kernel, where the peer's FIN wakes it.
 const (
-	shutdownSpin  = 200 * time.Microsecond
+	shutdownNap   = 100 * time.Microsecond
 	shutdownPause = 8 * time.Millisecond
 )
 
@@ -177,9 +178,12 @@ func (e *endpoint) awaitDelivery(ctx context.Context) error {
 		if err := ctx.Err(); err != nil && acknowledged.IsZero() {
 			return err
 		}
-		if waited := time.Since(start); waited < shutdownSpin || result != drained {
+		switch waited := time.Since(start); {
+		case result != drained:
 			runtime.Gosched()
-		} else {
+		case waited < time.Millisecond:
+			e.socket.awaitInput(shutdownNap)
+		default:
 			time.Sleep(min(waited/2, shutdownPause))
 		}
 	}

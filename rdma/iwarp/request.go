@@ -135,9 +135,7 @@ func awaitRTR(conn io.ReadWriter, allowed iwarpwire.RTR, crc bool) (iwarpwire.RT
 	if err != nil {
 		return 0, err
 	}
-	// Only a Read needs an answer. The others get one so that a weft initiator
-	// knows that it need not prod us.
-	answer := emptyWrite
+	var answer iwarpwire.Header // only a Read has one
 	var kind iwarpwire.RTR
 	switch first := h.MSN == 1 && h.Offset == 0; {
 	case h.Op == iwarpwire.OpTerminate:
@@ -155,8 +153,10 @@ func awaitRTR(conn io.ReadWriter, allowed iwarpwire.RTR, crc bool) (iwarpwire.RT
 	if kind&allowed == 0 || !h.Last {
 		return 0, refuse(conn, iwarpwire.NoRTR, crc)
 	}
-	// A failure is left to the data path, which first delivers what has arrived.
-	_, _ = conn.Write(iwarpwire.AppendFrame(nil, answer, nil, crc))
+	if kind == iwarpwire.RTRRead {
+		// A failure is left to the data path, which first delivers what has arrived.
+		_, _ = conn.Write(iwarpwire.AppendFrame(nil, answer, nil, crc))
+	}
 	return kind, nil
 }
 

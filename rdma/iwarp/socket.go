@@ -1,6 +1,10 @@
 package iwarp
 
-import "github.com/weft/weft/internal/park"
+import (
+	"time"
+
+	"github.com/weft/weft/internal/park"
+)
 
 // A socket is a TCP connection that never blocks. Its RawConn's Read and Write
 // park until an edge, as the runtime's poller does. One read and one write may
@@ -21,6 +25,10 @@ type socket interface {
 	// acknowledged reports, after closeWrite, whether the peer's host is known to
 	// have all that was written.
 	acknowledged() bool
+
+	// awaitInput may hold up the thread until there is input, for at most limit.
+	// It may run beside anything.
+	awaitInput(limit time.Duration)
 
 	// hush lets the socket stop telling the poller of input, or makes it tell again.
 	hush(on bool)

@@ -140,6 +140,15 @@ func (s *directSocket) closeWrite() {
 	_ = unix.Shutdown(int(s.fd), unix.SHUT_WR) // the reader learns of a dead socket
 }
 
+func (s *directSocket) awaitInput(limit time.Duration) {
+	if raw, err := s.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { // any failure only shortens the wait
+			timeout := unix.NsecToTimespec(int64(limit))
+			_, _ = unix.Ppoll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, &timeout, nil)
+		})
+	}
+}
+
 // hush raises the low-water mark, which holds back wake-ups but not a read that does
 // not block. A FIN or a reset still wakes.
 func (s *directSocket) hush(on bool) {

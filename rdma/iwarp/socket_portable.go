@@ -5,6 +5,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"runtime"
 	"sync"
 	"syscall"
 	"time"
@@ -226,3 +227,5 @@ func (p portableEdges) await(edge chan struct{}, done func(uintptr) bool) error 
 }
 
 func (*portableSocket) hush(bool) {}
+
+func (s *portableSocket) awaitInput(time.Duration) { runtime.Gosched() }

@@ -59,6 +59,7 @@ func (s *choppySocket) write(vectors [][]byte) (int, error) {
 
 func (s *choppySocket) closeWrite()                           { close(s.finished) }
 func (s *choppySocket) hush(bool)                             {}
+func (s *choppySocket) awaitInput(time.Duration)              {}
 func (s *choppySocket) acknowledged() bool                    { return true }
 func (s *choppySocket) Close() error                          { return nil }
 func (s *choppySocket) SetReadDeadline(time.Time) error       { return nil }
