@@ -135,3 +135,10 @@ func (p *Pump) spinUntil(w *Waiter, start time.Duration) bool {
 		}
 	}
 }
+
+// Pause waits for a time that is too short to sleep for, and lets other threads run meanwhile.
+func Pause(d time.Duration) {
+	for start := Now(); Now()-start < d; {
+		yieldThread()
+	}
+}

@@ -15,10 +15,13 @@ const (
 	smallWrite  = 2 << 10
 	burstLength = 8
 	maxMerged   = 32 << 10
+
+	maxPauses = 8
+	maxPause  = 25 * time.Microsecond
 )
 
 // A merger holds bytes that Write has taken and not yet posted. No timer is involved:
-// holding the first starts a goroutine that posts them as soon as it runs, and
+// holding the first starts a goroutine that posts them when the writer pauses, and
 // whatever else posts or waits sends them first. That also keeps the credit and
 // the room that were there for them from going elsewhere, so posting them never waits.
 type merger struct {
@@ -72,6 +75,7 @@ func (c *Conn) startHolding(size int) bool {
 	if c.queue.direct {
 		room = min(room, c.freeBytes(), c.settings.Inline)
 	} else {
+		c.skipStagingTail(2 * size)
 		room = len(c.stagingRoom(room).Data)
 	}
 	if room < 2*size {
@@ -90,10 +94,20 @@ func (c *Conn) startHolding(size int) bool {
 	return true
 }
 
+// postHeldSoon posts once the writer has paused for as long as a post takes, or has
+// had maxPauses of such times to add more.
 func (c *Conn) postHeldSoon() {
+	m := &c.merger
 	c.tx.Lock()
 	defer c.tx.Unlock()
-	c.merger.started = false
+	for pauses, before := 0, 0; pauses < maxPauses && len(m.held) != before; pauses++ {
+		pause := min(m.cost, maxPause)
+		before = len(m.held)
+		c.tx.Unlock()
+		pump.Pause(pause)
+		c.tx.Lock()
+	}
+	m.started = false
 	c.postHeld()
 }
 

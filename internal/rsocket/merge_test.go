@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/weft/weft/internal/seeds"
+	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/rdma/rdmatest"
 )
 
@@ -48,6 +49,20 @@ func TestSmallWritesShareMessagesUnlessForbidden(t *testing.T) {
 		if s := a.Stats(); (s.MessagesSent < writes) != merging || s.BytesWritten != 10*writes {
 			t.Errorf("with merging %v: %+v", merging, s)
 		}
+	}
+}
+
+func TestMergingGoesOnAtTheEndOfTheRing(t *testing.T) {
+	a, b, _ := pair(t, rdmatest.FakeConfig{Caps: rdma.Caps{Inline: 64, Immediate: true}}, loopback, Options{SendBuffer: MinBuffer})
+	stream(t, a, b, initialStaging-10, func() int { return initialStaging }, func() {})
+	stream(t, b, a, 1, func() int { return 1 }, func() {})
+	a.stall()
+	before := a.Stats().MessagesSent
+	for range 100 {
+		writeInAHurry(t, a, make([]byte, 64))
+	}
+	if sent := a.Stats().MessagesSent - before; sent > 50 {
+		t.Errorf("100 writes took %d messages", sent)
 	}
 }
 

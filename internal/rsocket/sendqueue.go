@@ -224,6 +224,16 @@ func (c *Conn) stagingRoom(want int) rdma.Buffer {
 	return q.staging.Slice(at, min(at+min(want, c.freeBytes()), len(q.staging.Data)))
 }
 
+// skipStagingTail moves on to the start of the ring if fewer than want bytes are left
+// before its end, which writes that go inline would never use up. Work must follow.
+func (c *Conn) skipStagingTail(want int) {
+	q := &c.queue
+	size := len(q.staging.Data)
+	if tail := size - int(q.posted.bytes)&(size-1); tail < want && c.freeBytes() >= tail+want {
+		q.posted.bytes += uint32(tail)
+	}
+}
+
 // restage replaces the ring. Bytes outstanding in the old one count against the
 // new one, which errs on the safe side.
 func (c *Conn) restage(size int) bool {
