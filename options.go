@@ -117,6 +117,7 @@ func (c *Conn) SetKeepAlivePeriod(period time.Duration) error {
 //
 // By default, and with false, no write waits for a timer or an acknowledgement
 // either. But where small writes come much faster than a device or a socket takes
-// them, those after the eighth share messages: they leave when another goroutine
-// gets to run, or with the next call that waits. Shared memory never needs that.
+// them, those after the eighth share messages: they leave some microseconds after
+// the writer pauses, given a free processor, or with the next call that waits.
+// Shared memory never needs that.
 func (c *Conn) SetNoDelay(noDelay bool) error { return c.wrap("set", c.stream.SetMerging(!noDelay)) }

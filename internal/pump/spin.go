@@ -17,8 +17,7 @@ const (
 	pollsPerLook = 4
 
 	// A spinner offers its processor to others after firstCourtesy, and then
-	// after each courtesyInterval, if it has polled courtesyPolls times since.
-	courtesyPolls    = 12
+	// after each courtesyInterval. A software device needs it for its own work.
 	firstCourtesy    = 2 * time.Microsecond
 	courtesyInterval = 5 * time.Microsecond
 
@@ -124,7 +123,7 @@ func (p *Pump) spinUntil(w *Waiter, start time.Duration) bool {
 		if spun := now - start; spun > p.spin && (p.spin != DefaultSpin || polls >= patientPolls || spun > maxDefaultSpin) {
 			return false
 		}
-		if now > courtesy && polls-offeredAt >= courtesyPolls {
+		if now > courtesy {
 			p.Unlock()
 			crowded := processors.offer(now, (now-resumed)/time.Duration(polls-offeredAt))
 			if p.Lock(); crowded {
