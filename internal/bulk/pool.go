@@ -46,19 +46,20 @@ type Pool struct {
 
 	mu       sync.Mutex
 	size     int
-	lent     int           // buffers
-	claims   map[*User]int // the bytes that count toward each share, lent or waited for
-	claimed  int           // their sum
-	eased    chan struct{} // closed when claims next fall, if anyone waits for that
-	idle     []*Buffer     // longest idle first
-	stale    int           // how many of them were idle at the last sweep
+	lent     int            // buffers
+	claims   map[*User]int  // the bytes that count toward each share, lent or waited for
+	claiming map[*User]bool // those with a claim that waits
+	claimed  int            // their sum
+	eased    chan struct{}  // closed when claims next fall, if anyone waits for that
+	idle     []*Buffer      // longest idle first
+	stale    int            // how many of them were idle at the last sweep
 	sweeper  *time.Timer
 	sweeping bool
 }
 
 // New returns an empty pool.
 func New(limit int) *Pool {
-	return &Pool{limit: limit, claims: make(map[*User]int), turn: make(chan struct{}, 1), freed: make(chan struct{}, 1)}
+	return &Pool{limit: limit, claims: make(map[*User]int), claiming: make(map[*User]bool), turn: make(chan struct{}, 1), freed: make(chan struct{}, 1)}
 }
 
 // NewPair returns two pools, each with this limit, that free each other's idle

@@ -158,3 +158,25 @@ func TestNoUserTakesItAll(t *testing.T) {
 		}
 	})
 }
+
+func TestSmallClaimsDoNotPassALargeOneForEver(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p, user := New(2*Size(1<<20)), new(User)
+		get := func(n int) <-chan *Buffer {
+			got := make(chan *Buffer, 1)
+			go func() {
+				b, _ := p.Get(t.Context(), user, n, false)
+				got <- b
+			}()
+			synctest.Wait()
+			return got
+		}
+		first, large, later := <-get(64<<10), get(1<<20), get(64<<10)
+		if len(large)+len(later) > 0 {
+			t.Fatal("the large claim did not wait, or the later one passed it")
+		}
+		first.Release()
+		(<-large).Release()
+		(<-later).Release()
+	})
+}

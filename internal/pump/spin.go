@@ -32,7 +32,8 @@ const (
 
 var epoch = time.Now()
 
-// Now returns monotonic time, for half the cost of time.Now.
+// Now returns monotonic time, for half the cost of time.Now. In a testing/synctest
+// bubble it is negative, which turns off spinning and parkOnce, as a fake clock needs.
 func Now() time.Duration { return time.Since(epoch) }
 
 // A backoff learns whether spinning pays: each spin in a row that fails doubles

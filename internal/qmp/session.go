@@ -3,7 +3,9 @@ package qmp
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"net"
+	"os"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -57,7 +59,10 @@ func (s *session) exchange(ctx context.Context, r request) (message, error) {
 	s.pending.Store(c)
 	deadline, _ := ctx.Deadline()
 	_ = s.conn.SetWriteDeadline(deadline) // fails only if the write will
-	if json.NewEncoder(s.conn).Encode(r) != nil {
+	if err := json.NewEncoder(s.conn).Encode(r); err != nil {
+		if errors.Is(err, os.ErrDeadlineExceeded) {
+			<-ctx.Done() // its timer is a moment behind the socket's, and it names the cause
+		}
 		s.close() // half a command would spoil the next
 	}
 	if err := s.await(ctx, c.answered); err != nil {

@@ -226,10 +226,10 @@ func TestOnlyAnAnnouncementLetsABufferBeTaken(t *testing.T) {
 	a.pump.Lock()
 	defer a.pump.Unlock()
 	before, grant := a.tx.polled, opSGL|message(a.tx.limit)
-	if must(t, a.raiseLimit(grant)); a.tx.polled != before {
+	if must(t, a.raiseLimit(grant|sglCreditsOnly)); a.tx.polled != before {
 		t.Error("credits alone opened a slot, which the peer may be in the middle of writing")
 	}
-	if must(t, a.raiseLimit(grant|sglAnnounces)); a.tx.polled != before+1 {
+	if must(t, a.raiseLimit(grant)); a.tx.polled != before+1 {
 		t.Error("an announcement opened no slot")
 	}
 }

@@ -223,8 +223,8 @@ func (c *Conn) grant(at rdma.Remote, entry []byte) {
 	r := &c.rx
 	r.granted = r.received + uint16(c.settings.ReceiveQueue)
 	m := opSGL | message(r.granted)
-	if c.peer.weft && len(entry) > 0 {
-		m |= sglAnnounces
+	if c.peer.weft && len(entry) == 0 {
+		m |= sglCreditsOnly
 	}
 	c.postControl(m, at, entry)
 }

@@ -172,8 +172,8 @@ const (
 	opIOMap    message = 6 << valueBits // this mapping slot has changed
 	opControl  message = 7 << valueBits
 
-	// sglAnnounces tells another weft that an entry went ahead of this opSGL.
-	sglAnnounces message = 1 << 16
+	// sglCreditsOnly tells another weft that no entry went ahead of this opSGL.
+	sglCreditsOnly message = 1 << 16
 
 	valueBits   = 29
 	maxValue    = 1<<valueBits - 1

@@ -101,7 +101,7 @@ func (c *Conn) raiseLimit(m message) error {
 		return check.Violation("the peer took back credits")
 	}
 	t.limit = limit
-	if m&sglAnnounces != 0 || !c.peer.weft {
+	if m&sglCreditsOnly == 0 || !c.peer.weft {
 		t.polled = min(t.polled+1, c.settings.slots)
 	}
 	if len(c.maps.unsent) > 0 {
