@@ -202,7 +202,7 @@ func (m *mock) cont() error {
 
 func (m *mock) demand() {
 	if m.world.onDemand && m.ran && m == m.world.destination && m.status == statusPostcopy && len(m.streams) > 0 {
-		_, _ = m.streams[0].Write([]byte{0}) // the next read fails too
+		_, _ = m.streams[0].Write([]byte{askForPage}) // the next read fails too
 	}
 }
 
@@ -240,6 +240,9 @@ func (m *mock) migrate(path string, resume bool) error {
 	return nil
 }
 
+// askForPage is the destination's demand. Any other byte says that it has all the memory.
+const askForPage = 1
+
 func (m *mock) send(streams []net.Conn, switched <-chan struct{}) error {
 	<-switched
 	m.locked(func() {
@@ -269,8 +272,12 @@ func (m *mock) send(streams []net.Conn, switched <-chan struct{}) error {
 			return err
 		}
 	}
-	_, err := streams[0].Read(make([]byte, 1))
-	return err
+	for answer := []byte{askForPage}; answer[0] == askForPage; {
+		if _, err := streams[0].Read(answer); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func (m *mock) sent(streams []net.Conn, err error) {

@@ -120,7 +120,7 @@ func (d *departure) run(ctx context.Context) (err error) {
 		}
 		d.relay.lanes = append(d.relay.lanes, lane)
 	}
-	if d.plan.Postcopy && !d.plan.Resume {
+	if (d.plan.Postcopy || d.plan.Channels > 1) && !d.plan.Resume { // see settle
 		d.relay.hold()
 	}
 	start := time.Now()

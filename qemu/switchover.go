@@ -135,6 +135,7 @@ func (d *departure) settle(ctx context.Context) (State, error) {
 	}
 	// A postcopy that finds its socket closed pauses, and can then only be resumed.
 	// One that is cancelled first can only be undone, which is right until the commit.
+	// With multifd, a channel that fails can leave QEMU waiting for it for good.
 	if d.relay.held != nil && !d.committed {
 		d.relay.cut()
 	} else {

@@ -5,6 +5,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -41,8 +42,8 @@ func TestBenchTable(t *testing.T) {
 func TestBenchJSONAndProfiles(t *testing.T) {
 	profile := filepath.Join(t.TempDir(), "cpu")
 	report := benchReport(t, "GOMAXPROCS=1", "--provider", "iwarp", "--tests", "rtt", "--cpuprofile", profile)
-	last := report.Results[len(report.Results)-1]
-	if report.GOMAXPROCS != 1 || last.Test != "rtt" || last.Transport != "iwarp" || last.Metrics["p99_ns"] <= 0 {
+	iwarp := report.Results[slices.IndexFunc(report.Results, func(r bench.Result) bool { return r.Transport == "iwarp" })]
+	if report.GOMAXPROCS != 1 || iwarp.Test != "rtt" || iwarp.Metrics["p99_ns"] <= 0 {
 		t.Errorf("%+v", report)
 	}
 	for _, path := range []string{profile, profile + ".server"} {
