@@ -76,8 +76,10 @@ func (d *direction) drive(c *weft.Conn, rng *rand.Rand) error {
 		case 4:
 			err = c.SetWriteBuffer(8<<10 + rng.IntN(100_000))
 		case 5: // a burst, whose writes may share messages
-			for step := 0; err == nil && n < min(len(p), 2000); n += step {
+			for err == nil && n < min(len(p), 2000) {
+				var step int
 				step, err = c.Write(p[n:min(n+1+cut%100, len(p))])
+				n += step
 			}
 		default:
 			n, err = c.Write(p)

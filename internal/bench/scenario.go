@@ -45,14 +45,14 @@ var (
 )
 
 var scenarios = []scenario{
-	{name: "rtt", title: "Round trip, 64 B", floor: true, metrics: latencies, run: roundTrips(64, nil)},
+	{name: "rtt", title: "Round trip, 64 B", floor: true, metrics: latencies, run: roundTrips(nil)},
 	{
 		name: "rtt-50us", title: "Round trip, 64 B, 50 µs apart", optional: true,
-		metrics: latencies, run: roundTrips(64, func() { spin(50 * time.Microsecond) }),
+		metrics: latencies, run: roundTrips(func() { spin(50 * time.Microsecond) }),
 	},
 	{
 		name: "rtt-1ms", title: "Round trip, 64 B, 1 ms apart",
-		metrics: latencies, run: roundTrips(64, func() { time.Sleep(time.Millisecond) }),
+		metrics: latencies, run: roundTrips(func() { time.Sleep(time.Millisecond) }),
 	},
 	{
 		name: "stream", title: "Stream of 64 KiB writes", floor: true,
@@ -84,7 +84,7 @@ var scenarios = []scenario{
 	},
 	{
 		name: "beside", title: "Round trip beside a stream", optional: true,
-		metrics: latencies, run: besideStream(roundTrips(64, func() { time.Sleep(time.Millisecond) })),
+		metrics: latencies, run: besideStream(roundTrips(func() { time.Sleep(time.Millisecond) })),
 	},
 	{name: "idle", title: "1,000 idle connections", optional: true, fresh: true, metrics: idleMetrics, run: idle(1000)},
 	{
@@ -164,7 +164,8 @@ const maxTrips = 1 << 20
 var spareTimes = sync.Pool{New: func() any { return new([maxTrips]time.Duration) }}
 
 // roundTrips times each message and its echo, calling pause, if any, before it.
-func roundTrips(size int, pause func()) runFunc {
+func roundTrips(pause func()) runFunc {
+	const size = 64
 	return func(_ context.Context, t trial) ([]float64, error) {
 		reply := make([]byte, size)
 		room, _ := spareTimes.Get().(*[maxTrips]time.Duration)

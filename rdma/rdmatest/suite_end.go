@@ -263,10 +263,10 @@ func testClose(s *suite) {
 		s.run(closer, func(s *suite) {
 			a, b := s.pair()
 			size := min(1<<20, a.Caps().MaxTransfer)
-			local, target := a.alloc(2*size, 0), b.alloc(size, readWrite)
+			local, target := a.alloc(2*size, 0), b.alloc(2*size, readWrite) // a Read would race with a later Write of its bytes
 			for range 4 {
 				a.post(rdma.Work{Op: rdma.OpWrite, Local: local.Slice(0, size), Remote: target.Remote},
-					rdma.Work{Op: rdma.OpRead, Signal: true, Local: local.Slice(size, 2*size), Remote: target.Remote})
+					rdma.Work{Op: rdma.OpRead, Signal: true, Local: local.Slice(size, 2*size), Remote: target.Remote.Add(size)})
 			}
 			if closer == "Target" {
 				a, b = b, a
