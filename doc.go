@@ -41,6 +41,6 @@
 // syscall.EPIPE, os.ErrDeadlineExceeded and net.ErrClosed, to be tested with
 // errors.Is. Read returns io.EOF only if the peer closed its side. A peer that
 // dies, or exits without Close, is a reset, which is reported after the bytes
-// that it had written. An option that is out of range matches [rdma.ErrInvalid],
+// that had left it. An option that is out of range matches [rdma.ErrInvalid],
 // and a peer that breaks the protocol [rdma.ErrProtocol].
 package weft
