@@ -84,6 +84,9 @@ func held() map[string]int {
 			counts["descriptor "+target]++
 		}
 	}
+	// The runtime keeps one eventfd for good, and so does package pump.
+	const eventfd = "descriptor anon_inode:[eventfd]"
+	counts[eventfd] = max(counts[eventfd]-2, 0)
 	maps, _ := os.ReadFile("/proc/self/maps")
 	for line := range strings.Lines(string(maps)) {
 		if _, name, ok := strings.Cut(line, "/memfd:"); ok {

@@ -5,7 +5,6 @@ import (
 	"runtime"
 	"sync"
 	"syscall"
-	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -14,16 +13,12 @@ import (
 // yieldThread lets a peer run that the kernel has queued behind us on this core.
 func yieldThread() { _, _ = unix.RawSyscallNoError(unix.SYS_SCHED_YIELD, 0, 0, 0) }
 
-// keepEvent is how long the descriptor outlives its last use.
-const keepEvent = 20 * time.Millisecond
-
-// event is a descriptor that busy goroutines wake themselves through.
+// event is a descriptor that busy goroutines wake themselves through. The process
+// keeps it from first use, as opening it allocates.
 var event struct {
 	sync.Mutex
-	file   *os.File
-	raw    syscall.RawConn
-	rung   bool
-	expiry *time.Timer
+	raw  syscall.RawConn
+	rung bool
 }
 
 // parkOnce makes the runtime look at the network, by parking on a descriptor that
@@ -31,13 +26,12 @@ var event struct {
 func parkOnce() {
 	event.Lock()
 	defer event.Unlock()
-	if event.file == nil && !openEvent() {
+	if event.raw == nil && !openEvent() {
 		runtime.Gosched()
 		return
 	}
 	event.rung = false
 	_ = event.raw.Read(ringOnce) // an error only means that we did not park
-	event.expiry.Reset(keepEvent)
 }
 
 // ringOnce makes an edge and asks to wait for it. The counter is never read, and
@@ -57,17 +51,6 @@ func openEvent() bool {
 	if err != nil {
 		return false
 	}
-	event.file = os.NewFile(uintptr(fd), "eventfd")
-	event.raw, _ = event.file.SyscallConn() // fails only for a nil file
-	event.expiry = time.AfterFunc(keepEvent, closeEvent)
+	event.raw, _ = os.NewFile(uintptr(fd), "eventfd").SyscallConn() // fails only for a nil file
 	return true
-}
-
-func closeEvent() {
-	event.Lock()
-	defer event.Unlock()
-	if event.file != nil {
-		event.file.Close()
-		event.file = nil
-	}
 }

@@ -166,7 +166,9 @@ func TestCreditWrap(t *testing.T) {
 		return !m.device.IWARP || chosen && !testing.Short()
 	}
 	someMeetings(t, meetings, func(t *testing.T, m meeting) {
-		stats := meetRstream(t, m, load{17, 1<<16 + 1000, 1}, "", nil)
+		stats := meetRstream(t, m, load{17, 1<<16 + 1000, 1}, "", func(c *weft.Conn) {
+			must(t, c.SetNoDelay(true)) // a credit for each write
+		})
 		if stats.MessagesSent <= 1<<16 || stats.MessagesReceived <= 1<<16 {
 			t.Errorf("too few messages to wrap the credits: %+v", stats)
 		}
