@@ -66,9 +66,9 @@ func TestSoftIWARPAvoidsPortsThatTCPHolds(t *testing.T) {
 	d := lab.Devices(t)[1]
 	const setting = "/proc/sys/net/ipv4/ip_local_port_range"
 	usual, err := os.ReadFile(setting)
-	must(t, errors.Join(err, os.WriteFile(setting, []byte("7100 7119"), 0)))
+	must(t, errors.Join(err, os.WriteFile(setting, []byte("7100 7139"), 0)))
 	defer func() { must(t, os.WriteFile(setting, usual, 0)) }()
-	for range 12 {
+	for range 24 { // most of them, but leaving some for those that the search tries in vain
 		taken, err := net.ListenTCP("tcp4", &net.TCPAddr{IP: d.IP.AsSlice()})
 		must(t, err)
 		defer taken.Close()
