@@ -6,10 +6,10 @@ import (
 	"fmt"
 	"os"
 	"sync"
-	"syscall"
 	"time"
 
 	"github.com/weft/weft/internal/check"
+	"github.com/weft/weft/rdma"
 )
 
 const (
@@ -20,7 +20,7 @@ const (
 
 func checkTimeout(timeout time.Duration) error {
 	if timeout < minTimeout {
-		return fmt.Errorf("the timeout is %v, but must be at least %v: %w", timeout, minTimeout, syscall.EINVAL)
+		return fmt.Errorf("the timeout is %v, but must be at least %v: %w", timeout, minTimeout, rdma.ErrInvalid)
 	}
 	return nil
 }

@@ -31,7 +31,7 @@
 // new destination. A postcopy that breaks after the commit leaves both QEMUs waiting,
 // and sending again resumes it.
 //
-// As in package weft, the cause matches syscall.EINVAL for an option that is out of
+// As in package weft, the cause matches rdma.ErrInvalid for an option that is out of
 // range, os.ErrDeadlineExceeded for a stall, and rdma.ErrProtocol for a peer that
 // breaks the rules. A failed dial is a *net.OpError.
 package qemu

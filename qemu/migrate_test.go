@@ -127,7 +127,7 @@ func TestBadOptions(t *testing.T) {
 	} {
 		s.QMP = source.QMP
 		_, err := s.Send(t.Context(), "rdma", call.address)
-		if wantState(t, err, SourceRunning, text); !errors.Is(err, syscall.EINVAL) {
+		if wantState(t, err, SourceRunning, text); !errors.Is(err, rdma.ErrInvalid) {
 			t.Errorf("%v does not match EINVAL", err)
 		}
 	}

@@ -14,6 +14,7 @@ import (
 
 	"github.com/weft/weft"
 	"github.com/weft/weft/internal/qmp"
+	"github.com/weft/weft/rdma"
 )
 
 const (
@@ -161,7 +162,7 @@ func (d *departure) makePlan(ctx context.Context) error {
 	case err != nil:
 		return err
 	case d.Bandwidth < 0 || d.DowntimeLimit < 0 || d.DowntimeLimit > maxDowntimeLimit:
-		return fmt.Errorf("want a bandwidth of 0 or more, and a downtime limit of 0 to %v: %w", maxDowntimeLimit, syscall.EINVAL)
+		return fmt.Errorf("want a bandwidth of 0 or more, and a downtime limit of 0 to %v: %w", maxDowntimeLimit, rdma.ErrInvalid)
 	case d.found == PostcopyPaused:
 		return qmp.Do(ctx, d.source.Monitor, "migrate-set-parameters", parameters{PostcopyBandwidth: &d.Bandwidth})
 	case guest == guestIncoming:

@@ -7,10 +7,10 @@ import (
 	"fmt"
 	"io"
 	"slices"
-	"syscall"
 	"time"
 
 	"github.com/weft/weft/internal/check"
+	"github.com/weft/weft/rdma"
 )
 
 const (
@@ -72,9 +72,9 @@ func (p plan) check() error {
 	case p.Version != version:
 		return fmt.Errorf("the sender speaks version %d of the protocol and the receiver %d: use the same weft at both ends", p.Version, version)
 	case p.Channels < 1 || p.Channels > maxChannels:
-		return fmt.Errorf("there are %d channels, but must be from 1 to %d: %w", p.Channels, maxChannels, syscall.EINVAL)
+		return fmt.Errorf("there are %d channels, but must be from 1 to %d: %w", p.Channels, maxChannels, rdma.ErrInvalid)
 	case p.multifd() && (p.Postcopy || p.Resume):
-		return fmt.Errorf("postcopy takes one channel, since QEMU does not combine it safely with multifd: %w", syscall.EINVAL)
+		return fmt.Errorf("postcopy takes one channel, since QEMU does not combine it safely with multifd: %w", rdma.ErrInvalid)
 	}
 	for _, name := range p.Capabilities {
 		if !slices.Contains(mirrored, name) {
