@@ -6,6 +6,7 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"net/netip"
@@ -62,21 +63,45 @@ func TestSourcePortAndTypeOfService(t *testing.T) {
 	})
 }
 
+// unusedPort begins the next narrow range, since the last is left in TIME_WAIT.
+var unusedPort uint16 = 20_000
+
+// narrowPorts leaves TCP and the connection manager only n ports to choose from.
+func narrowPorts(t *testing.T, n uint16) (first uint16) {
+	const setting = "/proc/sys/net/ipv4/ip_local_port_range"
+	first, unusedPort = unusedPort, unusedPort+n
+	usual, err := os.ReadFile(setting)
+	must(t, errors.Join(err, os.WriteFile(setting, fmt.Appendf(nil, "%d %d", first, first+n-1), 0)))
+	t.Cleanup(func() { must(t, os.WriteFile(setting, usual, 0)) })
+	return first
+}
+
 func TestSoftIWARPAvoidsPortsThatTCPHolds(t *testing.T) {
 	d := lab.Devices(t)[1]
-	const setting = "/proc/sys/net/ipv4/ip_local_port_range"
-	usual, err := os.ReadFile(setting)
-	must(t, errors.Join(err, os.WriteFile(setting, []byte("7100 7139"), 0)))
-	defer func() { must(t, os.WriteFile(setting, usual, 0)) }()
-	for range 24 { // most of them, but leaving some for those that the search tries in vain
+	l := listenAt(t, rdma.Addr{IP: d.IP}, rdma.ListenOptions{})
+	narrowPorts(t, 20)
+	for range 12 {
 		taken, err := net.ListenTCP("tcp4", &net.TCPAddr{IP: d.IP.AsSlice()})
 		must(t, err)
 		defer taken.Close()
 	}
-	l := listenAt(t, rdma.Addr{IP: d.IP, Port: 7003}, rdma.ListenOptions{})
 	for range 5 {
 		connect(t, l, rdma.Route{Remote: l.Addr()}, rdma.Config{})
 	}
+}
+
+// TCP offers odd ports first, and here the connection manager holds them all.
+func TestSoftIWARPMovesOnFromPortsThatOnlyTCPHasFree(t *testing.T) {
+	d := lab.Devices(t)[1]
+	l := listenAt(t, rdma.Addr{IP: d.IP}, rdma.ListenOptions{})
+	first := narrowPorts(t, 8)
+	for port := first + 1; port < first+8; port += 2 {
+		route := rdma.Route{Local: rdma.Addr{IP: d.IP, Port: port}, Remote: l.Addr()}
+		unconnected, err := Provider{}.Resolve(bounded(t), route, rdma.Config{})
+		must(t, err)
+		defer unconnected.Close()
+	}
+	connect(t, l, rdma.Route{Remote: l.Addr()}, rdma.Config{})
 }
 
 // Queues of one page each start at every offset in turn.

@@ -8,7 +8,6 @@ import (
 	"math/bits"
 	"net/netip"
 	"os"
-	"syscall"
 	"time"
 
 	"github.com/weft/weft/internal/check"
@@ -72,47 +71,6 @@ func findDevice(ctx context.Context, route rdma.Route) (_ *endpoint, err error) 
 		return nil, err
 	}
 	return e, nil
-}
-
-// findFreePort lets TCP choose the source port. The connection manager would do
-// so without regard to TCP, and Soft-iWARP would then fail to connect from it.
-func findFreePort(ctx context.Context, route rdma.Route, source netip.Addr) (*endpoint, error) {
-	for attempt := 1; ; attempt++ {
-		port, err := freeTCPPort(source)
-		if err != nil {
-			return nil, err
-		}
-		route.Local = rdma.Addr{IP: source, Port: port}
-		e, err := findDevice(ctx, route)
-		if !errors.Is(err, syscall.EADDRINUSE) || attempt == portAttempts {
-			return e, err
-		}
-	}
-}
-
-func freeTCPPort(ip netip.Addr) (uint16, error) {
-	family, wildcard := syscall.AF_INET6, syscall.Sockaddr(&syscall.SockaddrInet6{})
-	if ip.Is4() {
-		family, wildcard = syscall.AF_INET, &syscall.SockaddrInet4{}
-	}
-	fd, err := syscall.Socket(family, syscall.SOCK_STREAM|syscall.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return 0, os.NewSyscallError("socket", err)
-	}
-	defer syscall.Close(fd)
-	// With this, a child that briefly inherits the socket does not block the port.
-	defer syscall.SetsockoptInt(fd, syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 1) //nolint:errcheck // only a precaution
-	if err := syscall.Bind(fd, wildcard); err != nil {
-		return 0, os.NewSyscallError("bind", err)
-	}
-	switch bound, err := syscall.Getsockname(fd); bound := bound.(type) {
-	case *syscall.SockaddrInet4:
-		return uint16(bound.Port), nil
-	case *syscall.SockaddrInet6:
-		return uint16(bound.Port), nil
-	default:
-		return 0, os.NewSyscallError("getsockname", err)
-	}
 }
 
 func checkAddr(a rdma.Addr) error {

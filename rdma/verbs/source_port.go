@@ -1,0 +1,70 @@
+//go:build linux && (amd64 || arm64) && !noverbs
+
+package verbs
+
+import (
+	"context"
+	"errors"
+	"net/netip"
+	"os"
+	"syscall"
+
+	"github.com/weft/weft/rdma"
+)
+
+// findFreePort lets TCP choose the source port. The connection manager would do
+// so without regard to TCP, and Soft-iWARP would then fail to connect from it.
+func findFreePort(ctx context.Context, route rdma.Route, source netip.Addr) (*endpoint, error) {
+	for attempt := 1; ; attempt++ {
+		socket, err := newPortHolder(source)
+		if err != nil {
+			return nil, err
+		}
+		defer socket.release() // not before the search ends, or TCP could offer the same port again
+		port, err := socket.port()
+		if err != nil {
+			return nil, err
+		}
+		route.Local = rdma.Addr{IP: source, Port: port}
+		e, err := findDevice(ctx, route)
+		if !errors.Is(err, syscall.EADDRINUSE) || attempt == portAttempts {
+			return e, err
+		}
+	}
+}
+
+// A portHolder is a TCP socket that is bound to a port of the kernel's choosing.
+type portHolder int
+
+func newPortHolder(ip netip.Addr) (portHolder, error) {
+	family, wildcard := syscall.AF_INET6, syscall.Sockaddr(&syscall.SockaddrInet6{})
+	if ip.Is4() {
+		family, wildcard = syscall.AF_INET, &syscall.SockaddrInet4{}
+	}
+	fd, err := syscall.Socket(family, syscall.SOCK_STREAM|syscall.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return 0, os.NewSyscallError("socket", err)
+	}
+	if err := syscall.Bind(fd, wildcard); err != nil {
+		portHolder(fd).release()
+		return 0, os.NewSyscallError("bind", err)
+	}
+	return portHolder(fd), nil
+}
+
+func (h portHolder) port() (uint16, error) {
+	switch bound, err := syscall.Getsockname(int(h)); bound := bound.(type) {
+	case *syscall.SockaddrInet4:
+		return uint16(bound.Port), nil
+	case *syscall.SockaddrInet6:
+		return uint16(bound.Port), nil
+	default:
+		return 0, os.NewSyscallError("getsockname", err)
+	}
+}
+
+func (h portHolder) release() {
+	// With this, a child that briefly inherits the socket does not block the port.
+	_ = syscall.SetsockoptInt(int(h), syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 1)
+	_ = syscall.Close(int(h))
+}
