@@ -298,8 +298,9 @@ func TestMain(m *testing.M) {
 // A child is another process at the far end of conn.
 type child struct {
 	*exec.Cmd
-	conn   *weft.Conn
-	output *bufio.Reader
+	listener *weft.Listener
+	conn     *weft.Conn
+	output   *bufio.Reader
 }
 
 func (p path) spawn(t *testing.T, role string) child {
@@ -315,5 +316,5 @@ func (p path) spawn(t *testing.T, role string) child {
 		_ = cmd.Process.Kill() // it may have exited
 		_ = cmd.Wait()
 	})
-	return child{Cmd: cmd, conn: acceptOne(t, ln), output: bufio.NewReader(output)}
+	return child{Cmd: cmd, listener: ln, conn: acceptOne(t, ln), output: bufio.NewReader(output)}
 }

@@ -2,10 +2,14 @@ package weft_test
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
+	"io"
 	"os"
 	"runtime/debug"
+	"syscall"
 	"testing"
+	"time"
 
 	"github.com/weft/weft"
 	"github.com/weft/weft/internal/race"
@@ -49,5 +53,64 @@ func TestMemoryGoesBackAfterABurstWithoutTheCollector(t *testing.T) {
 			}
 			return nil
 		})
+	})
+}
+
+const crowd = 10_000
+
+func init() { roles["crowd"] = dialACrowd }
+
+// dialACrowd adds connections beside c, and echoes on them all until it is killed.
+func dialACrowd(c *weft.Conn) error {
+	for range crowd - 1 {
+		next, err := weft.Dial(c.Provider(), c.RemoteAddr().String())
+		if err == nil {
+			_, err = io.CopyN(next, next, 1) // so as not to run ahead of the count
+		}
+		if err != nil {
+			return err
+		}
+		go io.Copy(next, next) //nolint:errcheck // the test sees what fails
+	}
+	_, err := io.Copy(c, c)
+	return err
+}
+
+// The other ends are in another process, as both would need too many descriptors.
+func TestTenThousandConnectionsCostEachWhatAThousandDo(t *testing.T) {
+	var descriptors syscall.Rlimit
+	must(t, syscall.Getrlimit(syscall.RLIMIT_NOFILE, &descriptors))
+	if race.Enabled || descriptors.Cur < crowd+1000 {
+		t.Skip("needs 11,000 descriptors, and no race detector with its shadow memory")
+	}
+	onRealPaths(t, func(t *testing.T, p path) {
+		inUse := func() int { debug.FreeOSMemory(); return residentBytes(t) }
+		before := inUse()
+		peer := p.spawn(t, "crowd")
+		conns := []*weft.Conn{peer.conn}
+		eachCosts := func(n int) int {
+			for len(conns) < n {
+				c := acceptOne(t, peer.listener)
+				must(t, c.SetDeadline(time.Now().Add(5*patience)))
+				greeting := fmt.Append(nil, "to number ", len(conns))
+				must(t, errors.Join(write(c, greeting), expect(c, greeting)))
+				conns = append(conns, c)
+			}
+			return (inUse() - before) / n
+		}
+		if few, many := eachCosts(crowd/10), eachCosts(crowd); many > few*3/2 {
+			t.Errorf("a connection takes %d bytes among %d, and %d among %d", few, crowd/10, many, crowd)
+		}
+
+		for i, c := range conns {
+			must(t, write(c, fmt.Append(nil, i)))
+		}
+		for i, c := range conns {
+			must(t, expect(c, fmt.Append(nil, i)))
+		}
+		must(t, peer.Process.Kill())
+		for _, c := range conns {
+			wantError(t, readError(c), syscall.ECONNRESET)
+		}
 	})
 }

@@ -75,6 +75,12 @@ func (s *sharing) pollNetwork() {
 	s.nextPoll.Store(int64(Now() + networkInterval))
 }
 
+func (s *sharing) serveNetwork() {
+	if s.networkDue(Now()) {
+		s.pollNetwork()
+	}
+}
+
 // stepAside lets the runnable goroutines run.
 func (s *sharing) stepAside() {
 	if s.polling.TryRLock() {
@@ -90,9 +96,7 @@ func (s *sharing) stepAside() {
 // Every thread yields as often as it turns, since the kernel starves one that yields more.
 func (s *sharing) takeTurn() {
 	if s.turns.Add(1)%turnsPerYield == 0 {
-		if s.networkDue(Now()) {
-			s.pollNetwork()
-		}
+		s.serveNetwork()
 		yieldThread()
 	}
 	s.stepAside()
@@ -141,12 +145,7 @@ type Pace struct{ bytes int }
 // Moved counts n bytes. It may park for a moment, so no pump may be locked.
 func (p *Pace) Moved(n int) {
 	if p.bytes += n; p.bytes >= bytesPerLook {
-		p.look()
-	}
-}
-
-func (p *Pace) look() {
-	if p.bytes = 0; processors.networkDue(Now()) {
-		processors.pollNetwork()
+		p.bytes = 0
+		processors.serveNetwork()
 	}
 }

@@ -4,6 +4,8 @@ import (
 	"runtime"
 	"testing"
 	"time"
+
+	"github.com/weft/weft/rdma"
 )
 
 func TestSpinningStopsWhileItDoesNotPay(t *testing.T) {
@@ -46,6 +48,54 @@ func TestOneCallerAtATimePollsTheNetwork(t *testing.T) {
 	before := Now()
 	if s.pollNetwork(); s.networkDue(before+networkInterval/2) || !s.networkDue(Now()+networkInterval) {
 		t.Fatal("the next poll is not an interval later")
+	}
+}
+
+// lateSource has a completion at its nth poll, or as soon as someone sleeps for one.
+type lateSource struct {
+	nth, polls int
+	done       bool
+}
+
+func (s *lateSource) Poll([]rdma.Completion) (int, error) {
+	if s.polls++; s.polls == s.nth {
+		return 1, nil
+	}
+	return 0, nil
+}
+
+func (s *lateSource) Wait()                    { s.nth = s.polls + 1 }
+func (s *lateSource) Wake()                    {}
+func (s *lateSource) Handle([]rdma.Completion) { s.done = true }
+func (s *lateSource) End(error)                {}
+func (s *lateSource) Settle()                  {}
+
+func TestAWaiterWithoutAProcessorTakesSomeTurnsBeforeItSleeps(t *testing.T) {
+	const everyone = 1 << 20
+	processors.spinners.Add(everyone)
+	defer processors.spinners.Add(-everyone)
+	for nth, wantParks := range map[int]uint64{maxTurns: 0, 2 * maxTurns: 1} {
+		var p Pump
+		source := &lateSource{nth: nth}
+		p.Init(source, source, time.Hour)
+		p.Lock()
+		p.Await(&Waiter{Ready: func() bool { return source.done }})
+		if p.Parks != wantParks {
+			t.Errorf("a completion at poll %d took %d sleeps, want %d", nth, p.Parks, wantParks)
+		}
+		p.Stop()
+		p.Unlock()
+	}
+}
+
+func TestMovingBytesGetsTheNetworkPolled(t *testing.T) {
+	var pace Pace
+	processors.nextPoll.Store(0)
+	if pace.Moved(bytesPerLook - 1); processors.nextPoll.Load() != 0 {
+		t.Error("a few bytes paid for a poll")
+	}
+	if pace.Moved(1); processors.nextPoll.Load() == 0 {
+		t.Error("the network was not polled")
 	}
 }
 

@@ -158,8 +158,7 @@ func (e *HelloError) Unwrap() error { return e.Err }
 func (c *Conn) start(opt *Options, dialled bool) {
 	c.caps = c.ep.Caps() // now with the round trip
 	c.settings.ReceiveBuffer = opt.window(c.caps)
-	_, postIsACopy := c.ep.(viewer)
-	c.merger.enabled = !postIsACopy
+	c.allowMerging(true)
 	c.loans.Store(1)
 	c.reader.Ready, c.writer.Ready = c.readWouldReturn, c.writeWouldReturn
 	c.tx.limit, c.tx.target, c.tx.slot = c.peer.credits, c.peer.first, 1

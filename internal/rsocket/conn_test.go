@@ -12,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/weft/weft/internal/pump"
 	"github.com/weft/weft/internal/seeds"
 	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/rdma/rdmatest"
@@ -242,5 +243,34 @@ func TestTheDefaultWindowCoversTheRoundTrip(t *testing.T) {
 		if got := (&Options{ReceiveBuffer: c.asked}).window(rdma.Caps{Window: 4 << 20, RoundTrip: c.roundTrip}); got != c.want {
 			t.Errorf("%+v: got %d", c, got)
 		}
+	}
+}
+
+// A call that never has to wait would otherwise keep the runtime from the network.
+func TestEveryWayOfMovingBytesIsPaced(t *testing.T) {
+	write := func(c *Conn) error { _, err := c.Write([]byte("x")); return err }
+	read := func(c *Conn) error { _, err := c.Read(make([]byte, 1)); return err }
+	for name, way := range map[string]struct{ out, in func(*Conn) error }{
+		"Write and Read": {write, read},
+		"ReadFrom and WriteTo": {
+			func(c *Conn) error {
+				_, err := c.ReadFrom(strings.NewReader("x"))
+				return errors.Join(err, c.CloseWrite())
+			},
+			func(c *Conn) error { _, err := c.WriteTo(io.Discard); return err },
+		},
+	} {
+		a, b, _ := pair(t, rdmatest.FakeConfig{}, loopback, Options{})
+		if must(t, errors.Join(way.out(a), way.in(b))); a.outPace == (pump.Pace{}) || b.inPace == (pump.Pace{}) {
+			t.Errorf("%s counted %v and %v", name, a.outPace, b.inPace)
+		}
+	}
+
+	a, b, _ := pair(t, rdmatest.FakeConfig{}, loopback, Options{})
+	_, err := b.Map(nil, 1, 0)
+	must(t, errors.Join(err, write(b), read(a))) // the mapping arrives first
+	_, err = a.WriteAt([]byte("x"), 0, true)
+	if must(t, err); a.outPace == (pump.Pace{}) {
+		t.Error("WriteAt counted nothing")
 	}
 }

@@ -38,8 +38,12 @@ type merger struct {
 
 // SetMerging allows or forbids holding small writes.
 func (c *Conn) SetMerging(on bool) error {
+	return c.change(func(*Settings) { c.allowMerging(on) })
+}
+
+func (c *Conn) allowMerging(on bool) {
 	_, postIsACopy := c.ep.(viewer)
-	return c.change(func(*Settings) { c.merger.enabled = on && !postIsACopy })
+	c.merger.enabled = on && !postIsACopy
 }
 
 // mergeable reports whether s is for sendSmall.
