@@ -2,9 +2,6 @@ package smb
 
 import (
 	"context"
-	"errors"
-	"io"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -54,9 +51,10 @@ type relay struct {
 	draining  atomic.Bool
 }
 
-func (r *relay) init(direct *smbdirect.Conn, tcp *tcpConn, a *accounts) {
+// init takes a channel that is closed when the client needs no more memory.
+func (r *relay) init(direct *smbdirect.Conn, tcp *tcpConn, a *accounts, done <-chan struct{}) {
 	r.rdma, r.tcp, r.accounts, r.pools = direct, tcp, a, a.pools.Load()
-	r.user = bulk.User{Endpoint: direct, Done: direct.Done()}
+	r.user = bulk.User{Endpoint: direct, Done: done}
 }
 
 func (r *relay) fetchRDMA(ctx context.Context) (parcel, error) {
@@ -80,59 +78,29 @@ func (r *relay) fetchTCP(ctx context.Context, pool *bulk.Pool, size int, registe
 	return parcel{data: b.Data[:size], buffer: b}, nil
 }
 
-var errServerLeft = errors.New("the server closed the connection")
-
 // run relays until either side ends, and closes both.
-func (r *relay) run(drain, abort context.Context, requests, responses lane) error {
-	ctx, end := context.WithCancelCause(abort)
-	defer end(nil)
-	defer context.AfterFunc(drain, func() { r.draining.Store(true) })()
-	var running sync.WaitGroup
-	clientDone := make(chan struct{})
-	r.start(ctx, &running, requests, &r.draining, func(err error) {
-		if err != io.EOF {
-			end(err)
-		}
-		close(clientDone)
-	})
-	r.start(ctx, &running, responses, new(atomic.Bool), func(err error) {
-		if err == io.EOF {
-			err = errServerLeft
-		}
-		end(err)
-	})
-	select {
-	case <-ctx.Done():
-	case <-clientDone:
-	case <-drain.Done():
+func (r *relay) run(drain, abort context.Context, requests, responses lane, clientTCP bool) error {
+	both := serve.Relay{
+		Requests: r.direction(requests, &r.draining), Responses: r.direction(responses, new(atomic.Bool)),
+		TCP: r.tcp, RDMA: r.rdma, HalfClose: clientTCP, Finish: r.finish,
 	}
-	err := context.Cause(ctx)
-	if err == nil {
-		r.awaitQuiet(ctx)
-	}
-	end(nil)
-	r.tcp.Close()
-	r.rdma.Close()
-	running.Wait()
-	return err
+	return both.Run(drain, abort)
 }
 
-// start runs a lane, and calls done once all that was fetched has been delivered or a
-// delivery has failed. When discard is set, new messages are dropped unanswered.
-func (r *relay) start(ctx context.Context, running *sync.WaitGroup, l lane, discard *atomic.Bool, done func(error)) {
-	var fetchErr error
-	parcels := make(chan parcel)
-	running.Go(func() {
-		defer close(parcels)
-		for {
-			var p parcel
-			if p, fetchErr = l.fetch(ctx); fetchErr != nil {
-				return
+// direction runs a lane. When discard is set, it drops new messages.
+func (r *relay) direction(l lane, discard *atomic.Bool) serve.Direction {
+	return func(ctx context.Context, fail func(error)) (fetchErr error) {
+		parcels := make(chan parcel)
+		go func() {
+			defer close(parcels)
+			for {
+				var p parcel
+				if p, fetchErr = l.fetch(ctx); fetchErr != nil {
+					return
+				}
+				parcels <- p
 			}
-			parcels <- p
-		}
-	})
-	running.Go(func() {
+		}()
 		var err error
 		for p := range parcels {
 			if err != nil || discard.Load() {
@@ -142,18 +110,17 @@ func (r *relay) start(ctx context.Context, running *sync.WaitGroup, l lane, disc
 			r.activity.Add(1)
 			r.busy.Add(1)
 			if err = l.deliver(ctx, p); err != nil {
-				done(err)
+				fail(err)
 			}
 			r.busy.Add(-1)
 		}
-		if err == nil {
-			done(fetchErr)
-		}
-	})
+		return fetchErr
+	}
 }
 
-// awaitQuiet gives the requests in flight time to be answered.
-func (r *relay) awaitQuiet(ctx context.Context) {
+// finish drops new requests, and waits until the server has gone quiet.
+func (r *relay) finish(ctx context.Context) {
+	r.draining.Store(true)
 	limit := time.After(serve.DrainTime)
 	for {
 		before := r.activity.Load()
@@ -163,8 +130,6 @@ func (r *relay) awaitQuiet(ctx context.Context) {
 				return
 			}
 		case <-limit:
-			return
-		case <-r.user.Done:
 			return
 		case <-ctx.Done():
 			return

@@ -1,4 +1,5 @@
-// Package serve is the accept loop of every gateway.
+// Package serve is what the gateways share: the accept loop, the counters, and how
+// a client and its server part.
 package serve
 
 import (
