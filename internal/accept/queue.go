@@ -56,7 +56,7 @@ type Config[C any] struct {
 	// connection. Such clients have a backlog of their own.
 	PlainTCP func(net.Conn) C
 
-	// Drop disposes of a connection that was never accepted.
+	// Drop disposes of a connection that was never accepted. Calls are concurrent.
 	Drop func(C)
 }
 
@@ -343,7 +343,10 @@ func (q *Queue[C]) dropWaiting() {
 	unaccepted := q.waiting
 	q.waiting = ring.Queue[waiter[C]]{}
 	q.mu.Unlock()
+	var dropping sync.WaitGroup // each may linger
 	for unaccepted.Len() > 0 {
-		q.cfg.Drop(unaccepted.Pop().conn)
+		c := unaccepted.Pop().conn
+		dropping.Go(func() { q.cfg.Drop(c) })
 	}
+	dropping.Wait()
 }

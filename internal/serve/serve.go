@@ -92,7 +92,7 @@ func (l *Loop[C]) Run(ctx context.Context) error {
 	context.AfterFunc(drain, closeListener)
 
 	var clients sync.WaitGroup
-	err := l.accept(drain, func(c C) { clients.Go(func() { l.serve(drain, abort, c) }) })
+	err := l.accept(drain, abort, &clients)
 	startDrain()
 	closeListener()
 	defer time.AfterFunc(DrainTime, startAbort).Stop()
@@ -100,13 +100,13 @@ func (l *Loop[C]) Run(ctx context.Context) error {
 	return err
 }
 
-func (l *Loop[C]) accept(ctx context.Context, start func(C)) error {
+func (l *Loop[C]) accept(drain, abort context.Context, clients *sync.WaitGroup) error {
 	for {
 		c, err := l.Accept()
 		var errno syscall.Errno
 		switch {
 		case err == nil:
-		case ctx.Err() != nil:
+		case drain.Err() != nil:
 			return nil //nolint:nilerr // we closed the listener ourselves
 		case errors.As(err, &errno) && errno.Temporary():
 			Logger(l.Log).Warn("accept failed", "error", err)
@@ -117,12 +117,12 @@ func (l *Loop[C]) accept(ctx context.Context, start func(C)) error {
 		}
 		if err := l.Admit(c.RemoteAddr()); err != nil {
 			l.Refuse(c.RemoteAddr(), err)
-			drop(c)
+			clients.Go(func() { drop(c) }) // it may linger
 			continue
 		}
 		l.Counters.Active.Add(1)
 		l.Counters.Accepted.Add(1)
-		start(c)
+		clients.Go(func() { l.serve(drain, abort, c) })
 	}
 }
 

@@ -1,0 +1,53 @@
+package serve
+
+import (
+	"context"
+	"net"
+	"testing"
+	"testing/synctest"
+)
+
+// A caller is a client whose Close waits until the test lets it return.
+type caller struct {
+	ip     net.IP
+	linger <-chan struct{}
+}
+
+func (c caller) RemoteAddr() net.Addr { return &net.TCPAddr{IP: c.ip} }
+
+func (c caller) Close() error {
+	<-c.linger
+	return nil
+}
+
+type door chan caller
+
+func (d door) Close() error {
+	close(d)
+	return nil
+}
+
+func (d door) accept() (caller, error) {
+	if c, ok := <-d; ok {
+		return c, nil
+	}
+	return caller{}, net.ErrClosed
+}
+
+func TestARefusedClientHoldsUpNoOther(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		clients, linger := make(door, 2), make(chan struct{})
+		defer close(linger)
+		clients <- caller{net.IPv4(192, 0, 2, 1), linger}
+		clients <- caller{net.IPv4(127, 0, 0, 1), linger}
+		loop := Loop[caller]{
+			Accept: clients.accept, Listener: clients, Counters: new(Counters),
+			Handle: func(_, _ context.Context, _ caller) error { return nil },
+		}
+		go loop.Run(t.Context()) //nolint:errcheck // it ends with the test
+		synctest.Wait()
+		if refused, accepted := loop.Counters.Refused.Load(), loop.Counters.Accepted.Load(); refused != 1 || accepted != 1 {
+			t.Errorf("%d clients were refused and %d accepted, want one of each", refused, accepted)
+		}
+	})
+}
