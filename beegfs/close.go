@@ -23,8 +23,11 @@ func (c *Conn) Shutdown(ctx context.Context) error {
 	return c.end("shutdown", func() error {
 		stop := context.AfterFunc(ctx, c.abort)
 		err := c.link.Close(c.opt.Timeouts.Completion)
-		if !stop() {
+		switch {
+		case !stop():
 			return ctx.Err()
+		case !c.shuttingDown: // Close has cut it short
+			return net.ErrClosed
 		}
 		return err
 	})
@@ -61,6 +64,7 @@ func (c *Conn) end(op string, finish func() error) error {
 	defer c.link.Unlock()
 	if c.closed {
 		if op == "close" && c.shuttingDown {
+			c.shuttingDown = false
 			c.link.Abort(net.ErrClosed)
 		}
 		return c.link.Wrap(op, net.ErrClosed)

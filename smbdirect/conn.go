@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"time"
 
 	"github.com/weft/weft/internal/framed"
 	"github.com/weft/weft/internal/link"
@@ -92,14 +93,15 @@ func (c *Conn) Close() error {
 	}
 	c.closed = true
 	c.link.Notify()
-	ctx, cancel := context.WithTimeout(context.Background(), linger)
+	deadline := time.Now().Add(linger)
+	ctx, cancel := context.WithDeadline(context.Background(), deadline)
 	defer cancel()
 	err := c.link.Wait(ctx, func() bool { return c.out.kept == nil })
 	if errors.Is(err, context.DeadlineExceeded) {
 		c.link.Abort(net.ErrClosed)
 		err = fmt.Errorf("the peer did not take the last message within %v: %w", linger, os.ErrDeadlineExceeded)
 	} else {
-		err = c.link.Close(linger)
+		err = c.link.Close(time.Until(deadline))
 	}
 	for c.unread.Len() > 0 {
 		c.unread.Pop().Release()

@@ -224,8 +224,12 @@ func (l *Link) Close(linger time.Duration) error {
 	err := l.ep.Shutdown(ctx)
 	l.Lock()
 	l.Abort(net.ErrClosed)
-	if err != nil && ctx.Err() != nil {
-		return fmt.Errorf("the peer did not take all that was sent within %v: %w", linger, os.ErrDeadlineExceeded)
+	switch {
+	case err == nil:
+	case ctx.Err() != nil:
+		return fmt.Errorf("the peer did not take all that was sent within %v: %w", linger.Round(time.Millisecond), os.ErrDeadlineExceeded)
+	case errors.Is(l.err, os.ErrDeadlineExceeded): // the watchdog came first
+		return l.err
 	}
 	return nil // a peer that has left is no failure of Close
 }
