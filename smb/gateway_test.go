@@ -8,6 +8,7 @@ import (
 	"slices"
 	"syscall"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/weft/weft/internal/bulk"
@@ -238,4 +239,43 @@ func TestOneClientCannotTakeAllTheMemory(t *testing.T) {
 	response := readResponse(1, noise(size))
 	go server.Send(response) //nolint:errcheck // the reader notices
 	same(t, "the other client's response", other.receive(), response)
+}
+
+func TestAnIdleBufferMakesWayForTheOtherDirection(t *testing.T) {
+	const size = 4 << 20
+	// Both ends' receives, the client's data, and one buffer of the gateway's.
+	client, server := newBench(t, fake(t, rdmatest.FakeConfig{MemoryLimit: 3<<20 + 2*size})).dial()
+	data := noise(size)
+	place := expose(t, client, slices.Clone(data))
+	must(t, client.Write(t.Context(), writeRequest(1, data).through(channelRDMA, place...)))
+	server.receive()
+	must(t, client.Write(t.Context(), readRequest(2, size).through(channelRDMA, place...)))
+	server.receive()
+	server.send(readResponse(2, data))
+	same(t, "the response", receive(t, client).Bytes(), readResponse(2, nil).with(atReadDataRemaining, size))
+}
+
+func TestConnectorGivesUpOnASilentServer(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := &Connector{Options: fake(t, rdmatest.FakeConfig{})}
+		ln, err := c.Options.Providers[0].Listen(t.Context(), rdma.Addr{Port: 1}, rdma.ListenOptions{})
+		must(t, err)
+		defer ln.Close()
+		go func() {
+			request, err := ln.Next(t.Context())
+			must(t, err)
+			ep, err := request.Open(rdma.Config{})
+			must(t, err)
+			t.Cleanup(func() { ep.Close() })
+			room, err := ep.Alloc(1024, 0)
+			must(t, err)
+			must(t, ep.PostReceive([]rdma.Receive{{Local: room.Slice(0, 1024)}}))
+			must(t, request.Accept(t.Context(), rdma.Params{}))
+		}()
+		c.Server = "127.0.0.1:1"
+		start := time.Now()
+		if err := c.handle(t.Context(), t.Context(), nil); !os.IsTimeout(err) || time.Since(start) != dialTimeout {
+			t.Errorf("after %v: %v", time.Since(start), err)
+		}
+	})
 }

@@ -64,7 +64,8 @@ func (a *accounts) open(o *Options) (smbdirect.Options, error) {
 	if err := t.Validate(); err != nil {
 		return t, err
 	}
-	a.pools.CompareAndSwap(nil, &pools{bulk.New(half), bulk.New(half)})
+	requests, responses := bulk.NewPair(half)
+	a.pools.CompareAndSwap(nil, &pools{requests, responses})
 	return t, nil
 }
 
