@@ -2,10 +2,13 @@ package nfs
 
 import (
 	"net"
+	"slices"
 	"testing"
 	"testing/synctest"
 
+	"github.com/weft/weft/internal/pool"
 	"github.com/weft/weft/internal/prototest"
+	"github.com/weft/weft/internal/xdr"
 	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/rdma/rdmatest"
 	"github.com/weft/weft/rpcrdma"
@@ -46,5 +49,18 @@ func TestRepliesOutliveTheirServer(t *testing.T) {
 				}
 			})
 		})
+	}
+}
+
+// The note is a copy of the header, and lies outside Options.Memory.
+func TestAReadWithAnOverlongHeaderIsNotNoted(t *testing.T) {
+	for _, size := range []int{xdr.MaxAuth, xdr.MaxAuth + 1} {
+		start, body := xdr.Append(nil, 1, xdr.Call, 2, program, 3, read3, 0), make([]byte, size)
+		for _, header := range [][]byte{xdr.Append(withData(start, body), 0, 0), withData(xdr.Append(slices.Clone(start), 0, 0), body)} {
+			r := &repairer{reads: make(map[uint32]*pool.Buffer)}
+			if r.noteCall(xdr.Append(header, 4, 7, 0, 0, 9)); (len(r.reads) == 1) != (size == xdr.MaxAuth) {
+				t.Errorf("with %d bytes of authentication, %d calls were noted", size, len(r.reads))
+			}
+		}
 	}
 }

@@ -50,16 +50,25 @@ func ParseCall(call []byte) (h CallHeader, ok bool) {
 	ok = direction == Call && version == rpcVersion
 	h.Program, h.Version, h.Procedure = r.Uint32(), r.Uint32(), r.Uint32()
 	h.GSS = r.Uint32() == authGSS
-	if credential := NewReader(r.Opaque()); h.GSS {
+	if credential := NewReader(r.auth()); h.GSS {
 		credential.Skip(4)
 		procedure := credential.Uint32()
 		credential.Skip(4)
 		ok = ok && procedure == gssData && credential.Uint32() == gssServiceNone
 	}
 	r.Skip(4)
-	r.Opaque()
+	r.auth()
 	h.Size = r.Offset()
 	return h, ok && r.OK()
+}
+
+// auth reads the body of a credential or a verifier.
+func (r *Reader) auth() []byte {
+	body := r.Opaque()
+	if len(body) > MaxAuth {
+		r.Fail()
+	}
+	return body
 }
 
 // Results returns where the results of a reply begin, or false if it has none.
