@@ -9,6 +9,7 @@ import (
 	"net"
 	"syscall"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/weft/weft/internal/leak"
@@ -198,9 +199,36 @@ func TestDefaultPorts(t *testing.T) {
 		must(t, err)
 		c, err := (&Dialer{Providers: providers}).DialConn(patient(t), test.name, "::1")
 		must(t, err)
-		if fmt.Sprint(ports) != test.tried || c.RemoteAddr().(*net.TCPAddr).Port != int(ports[len(ports)-1]) {
+		if c.Provider() != test.name || fmt.Sprint(ports) != test.tried || c.RemoteAddr().(*net.TCPAddr).Port != int(ports[len(ports)-1]) {
 			t.Errorf("%+v: tried %v and reached %v", test, ports, c.RemoteAddr())
 		}
 		must(t, errors.Join(c.Close(), ln.Close()))
 	}
+}
+
+// filtered is a provider behind a firewall that drops what goes to Port.
+type filtered struct{ rdma.Provider }
+
+func (p filtered) Resolve(ctx context.Context, route rdma.Route, cfg rdma.Config) (rdma.Outgoing, error) {
+	if route.Remote.Port == Port {
+		<-ctx.Done()
+		return nil, ctx.Err()
+	}
+	return p.Provider.Resolve(ctx, route, cfg)
+}
+
+func TestASilentPortDoesNotRuleOutTheOther(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		fake := newFake(t, rdmatest.FakeConfig{})
+		ln, err := (&ListenConfig{Providers: fake}).Listen(patient(t), "rdma", ":5445")
+		must(t, err)
+		defer ln.Close()
+		providers := []rdma.Provider{filtered{fake[0]}, named{fake[0], "iwarp", new([]uint16)}}
+		c, err := (&Dialer{Providers: providers}).DialConn(patient(t), "rdma", "192.0.2.45")
+		must(t, err)
+		defer c.Close()
+		if c.Provider() != "fake" {
+			t.Errorf("connected over %v", c.Choice())
+		}
+	})
 }

@@ -3,6 +3,7 @@ package smbdirect
 import (
 	"context"
 	"net"
+	"strings"
 	"time"
 
 	"github.com/weft/weft/internal/link"
@@ -56,6 +57,7 @@ func (d *Dialer) DialConn(ctx context.Context, network, address string) (*Conn, 
 		if err != nil {
 			return nil, err
 		}
+		choice.Provider = strings.TrimSuffix(choice.Provider, twinSuffix)
 		c.link.Network, c.link.Choice = network, choice
 		return c, c.negotiate(ctx, opt.PeerTimeout, c.request)
 	})

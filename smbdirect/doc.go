@@ -34,7 +34,8 @@
 // An address may leave out the port. Each provider is then dialled on its own:
 // [PortIWARP] for iWARP, in the kernel or in Go, and otherwise [Port] and after it
 // PortIWARP, where Linux looks too. A listener takes PortIWARP on every provider,
-// and Port on RDMA devices as well if it is free.
+// and Port on RDMA devices as well if it is free. In the lists of [Listener.Providers]
+// and [Conn.Choice], a provider's use of Port has a name such as "verbs:445".
 //
 // # Bounds
 //

@@ -64,6 +64,12 @@ func isIWARP(caps rdma.Caps) bool { return !caps.Immediate }
 // onPort445 is a provider that uses Port, whatever it is told.
 type onPort445 struct{ rdma.Provider }
 
+const twinSuffix = ":445"
+
+// Name differs from the provider's, or package auto would hold a slow failure on one
+// port against the other.
+func (p onPort445) Name() string { return p.Provider.Name() + twinSuffix }
+
 func (p onPort445) Resolve(ctx context.Context, route rdma.Route, cfg rdma.Config) (rdma.Outgoing, error) {
 	route.Remote.Port = Port
 	ep, err := p.Provider.Resolve(ctx, route, cfg)
