@@ -285,3 +285,13 @@ func TestOptionsAreChecked(t *testing.T) {
 		wantError(t, err, rdma.ErrInvalid)
 	}
 }
+
+func TestTruncateTakesAnyLength(t *testing.T) {
+	m := copyMessage(noise[:8])
+	defer m.Release()
+	for _, step := range []struct{ n, want int }{{9, 8}, {4, 4}, {6, 4}, {-1, 0}} {
+		if m.Truncate(step.n); !bytes.Equal(m.Bytes(), noise[:step.want]) {
+			t.Errorf("Truncate(%d) left %d bytes, want %d", step.n, len(m.Bytes()), step.want)
+		}
+	}
+}

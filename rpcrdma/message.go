@@ -25,8 +25,8 @@ var messages = sync.Pool{New: func() any { return new(Message) }}
 // Bytes returns the message, which the caller may change.
 func (m *Message) Bytes() []byte { return m.data }
 
-// Truncate keeps the first n bytes.
-func (m *Message) Truncate(n int) { m.data = m.data[:n:len(m.data)] }
+// Truncate keeps at most the first n bytes.
+func (m *Message) Truncate(n int) { m.data = m.data[:min(max(n, 0), len(m.data)):len(m.data)] }
 
 // Release gives the memory back. The message must not be used afterwards.
 func (m *Message) Release() {
