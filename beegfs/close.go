@@ -11,7 +11,8 @@ import (
 // closeLinger bounds Close's wait for what was written to leave.
 const closeLinger = 2 * time.Second
 
-// Close is Shutdown that waits for at most 2 seconds. It cuts a Shutdown in progress short.
+// Close is Shutdown that waits for at most 2 seconds. A Shutdown in progress
+// then fails with net.ErrClosed.
 func (c *Conn) Close() error {
 	return c.end("close", func() error { return c.link.Close(min(closeLinger, c.opt.Timeouts.Completion)) })
 }

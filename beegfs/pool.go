@@ -22,6 +22,7 @@ type PoolConfig struct {
 	Dialer Dialer
 
 	// Network is the network for RDMA routes. The default, "rdma", chooses the provider.
+	// Use "verbs" towards BeeGFS's own servers.
 	Network string
 
 	// MaxConns caps the connections, from 1 to 65535. The default is 8.
