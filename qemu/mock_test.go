@@ -6,8 +6,10 @@ import (
 	"errors"
 	"io"
 	"net"
+	"os"
 	"strings"
 	"sync"
+	"time"
 )
 
 // A mock is a QEMU as far as weft can tell. Its stream is, on each connection, the
@@ -28,6 +30,9 @@ type mock struct {
 	incoming      net.Listener
 	streams       []net.Conn
 	switched      chan struct{} // closed when the source is to leave precopy
+	unsent        int64         // 0 once the source has written all that it will
+	waiting       bool          // for a demand, or for its cap to be lifted
+	wedged        bool          // its migration will never end
 	wasRunning    bool
 	autostart     bool
 }
@@ -153,7 +158,7 @@ func (m *mock) execute(command string, args mockArguments) (result any, err erro
 		return map[string]string{"status": m.guest}, nil
 	case "query-migrate":
 		now := migration{Status: m.status}
-		now.RAM.Passes = 2
+		now.RAM.Passes, now.RAM.Remaining = 2, m.unsent
 		return now, nil
 	case "query-migrate-capabilities":
 		var known []capability
@@ -166,7 +171,9 @@ func (m *mock) execute(command string, args mockArguments) (result any, err erro
 			m.on[c.Name] = c.On
 		}
 	case "migrate-set-parameters":
-		m.channels = args.Channels
+		if m.channels = args.Channels; m.waiting && len(m.streams) > 0 && *args.PostcopyBandwidth == 0 {
+			_ = m.streams[0].SetReadDeadline(time.Now()) // fails only if the read has
+		}
 	case "stop":
 		m.autostart = false
 	case "cont":
@@ -224,6 +231,7 @@ func (m *mock) migrate(path string, resume bool) error {
 		}
 		m.streams = append(m.streams, conn)
 	}
+	m.unsent = int64(len(m.memory))
 	streams, switched := m.streams, make(chan struct{})
 	if m.switched = switched; resume || !m.on["postcopy-ram"] || m.guest != guestRunning {
 		m.leavePrecopy()
@@ -240,30 +248,27 @@ func (m *mock) migrate(path string, resume bool) error {
 	return nil
 }
 
-// askForPage is the destination's demand. Any other byte says that it has all the memory.
-const askForPage = 1
+// What a destination may say.
+const (
+	askForPage = 1
+	hasAll     = 2
+)
+
+var errGibberish = errors.New("the return path makes no sense")
 
 func (m *mock) send(streams []net.Conn, switched <-chan struct{}) error {
 	<-switched
-	m.locked(func() {
-		if m.world.step(); m.status != statusActive {
-			return
-		}
-		if m.wasRunning = m.guest == guestRunning; m.wasRunning {
-			m.announce("STOP")
-		}
-		m.guest = guestLeaving
-		if m.announce("MIGRATION_PASS"); m.on["postcopy-ram"] && m.wasRunning {
-			m.setStatus(statusPostcopy)
-		}
-	})
 	var waits bool
-	m.locked(func() { waits = m.world.onDemand && m.status == statusPostcopy })
+	m.locked(func() {
+		m.stopGuest()
+		waits = m.world.onDemand && m.status == statusPostcopy
+		m.waiting = waits
+	})
 	for i, conn := range streams {
 		stream := append([]byte{byte(i)}, m.memory...)
 		_, err := conn.Write(stream[:len(stream)/2])
 		if err == nil && waits {
-			_, err = conn.Read(make([]byte, 1))
+			err = m.awaitDemand(conn)
 		}
 		if err == nil {
 			_, err = conn.Write(stream[len(stream)/2:])
@@ -272,12 +277,42 @@ func (m *mock) send(streams []net.Conn, switched <-chan struct{}) error {
 			return err
 		}
 	}
-	for answer := []byte{askForPage}; answer[0] == askForPage; {
+	m.locked(func() { m.unsent = 0 })
+	for answer := []byte{askForPage}; answer[0] != hasAll; {
+		if answer[0] != askForPage {
+			return errGibberish
+		}
 		if _, err := streams[0].Read(answer); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+func (m *mock) stopGuest() {
+	if m.world.step(); m.status != statusActive {
+		return
+	}
+	if m.wasRunning = m.guest == guestRunning; m.wasRunning {
+		m.announce("STOP")
+	}
+	m.guest = guestLeaving
+	if m.announce("MIGRATION_PASS"); m.on["postcopy-ram"] && m.wasRunning {
+		m.setStatus(statusPostcopy)
+	}
+}
+
+func (m *mock) awaitDemand(conn net.Conn) error {
+	word := []byte{askForPage}
+	_, err := conn.Read(word)
+	m.locked(func() { m.waiting = false })
+	switch {
+	case word[0] != askForPage:
+		return net.ErrClosed // QEMU closes the socket at that, and its next write fails
+	case err == nil || errors.Is(err, os.ErrDeadlineExceeded):
+		return conn.SetReadDeadline(time.Time{})
+	}
+	return err
 }
 
 func (m *mock) sent(streams []net.Conn, err error) {
@@ -288,18 +323,29 @@ func (m *mock) sent(streams []net.Conn, err error) {
 	case err == nil:
 		m.guest = guestLeft
 		m.setStatus(statusDone)
-	case m.status == statusPostcopy:
+	case m.on["multifd"]:
+		m.wedged = true
+	case m.status == statusPostcopy && !errors.Is(err, errGibberish):
 		m.setStatus(statusPaused)
 	default:
 		m.giveUp(statusFailed)
 	}
 }
 
+// cancel loses every race that QEMU 7.2 can: it hangs in a postcopy, and after a
+// multifd channel has failed.
 func (m *mock) cancel() {
-	switch m.status {
-	case statusPaused:
-		m.setStatus(statusCanceling) // for ever, as in QEMU
-	case statusActive, statusPostcopy:
+	for _, conn := range m.streams {
+		if m.on["multifd"] {
+			_, err := conn.Write(nil) // fails if the relay has closed it
+			m.wedged = m.wedged || err != nil
+		}
+	}
+	switch {
+	case m.wedged, m.status == statusPaused, m.status == statusPostcopy:
+		m.hangUp()
+		m.setStatus(statusCanceling)
+	case m.status == statusActive:
 		m.hangUp()
 		m.giveUp(statusCanceled)
 	}
@@ -371,7 +417,7 @@ func (m *mock) load(ln net.Listener, n int) error {
 	}
 	// Like QEMU, it has completed whether or not the source hears so.
 	m.locked(func() { m.arrive(statusDone) })
-	_, _ = streams[0].Write([]byte{0})
+	_, _ = streams[0].Write([]byte{hasAll})
 	return nil
 }
 

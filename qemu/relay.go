@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"time"
 
 	"github.com/weft/weft"
 )
@@ -62,6 +63,14 @@ func (r *relay) release() {
 		close(r.held)
 		r.held = nil
 	}
+}
+
+// garble makes QEMU give up on its destination, with zeros on the return path. No
+// message there is as long as they are, and none begins with two of them.
+func (r *relay) garble(timeout time.Duration) {
+	// If either fails, QEMU has closed the socket or is not reading it.
+	_ = r.locals[0].SetWriteDeadline(time.Now().Add(timeout))
+	_, _ = r.locals[0].Write(make([]byte, 1<<10))
 }
 
 // attach joins local to the next lane. QEMU tells its main connection from the

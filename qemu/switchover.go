@@ -31,8 +31,8 @@ func (d *departure) follow(ctx context.Context) error {
 		resuming = resuming && now.Status == statusPaused
 		switch {
 		case now.Status == statusActive && d.Postcopy && !d.switching && d.result.Running && now.RAM.Passes > 1:
-			d.switching = true
-			err = d.source.do(ctx, "migrate-start-postcopy")
+			err = d.source.do(context.WithoutCancel(ctx), "migrate-start-postcopy") // drain counts on it
+			d.switching = !qmp.Refused(err)
 		case (now.Status == statusDone || now.Status == statusPostcopy) && taken(guest):
 			if !d.handedOver {
 				d.result.Postcopy = d.result.Postcopy || now.Status == statusPostcopy
@@ -102,70 +102,4 @@ func (d *departure) handOver(ctx context.Context) error {
 		d.result.Downtime = time.Since(at)
 	}
 	return nil
-}
-
-// arrived is the state of a postcopy that ended just as it was given up.
-const arrived State = -1
-
-// cancel ends the source's migration. QEMU shuts its socket before it marks a postcopy
-// as cancelled, and a write that fails in between leaves it stuck for good. So it is
-// first slowed to a page in each of its ticks, twice since entering postcopy may undo that.
-func (d *departure) cancel(ctx context.Context) error {
-	if d.switching {
-		const crawl = 1 << 10 // bytes a second
-		limit := func(bandwidth int64) {
-			// A QEMU that fails this is still to be cancelled.
-			_ = qmp.Do(ctx, d.source.Monitor, "migrate-set-parameters", parameters{PostcopyBandwidth: &bandwidth})
-		}
-		defer limit(d.Bandwidth)
-		for range 2 {
-			limit(crawl)
-			time.Sleep(pollInterval / 3)
-		}
-	}
-	return d.source.do(ctx, "migrate_cancel")
-}
-
-// settle brings the source to rest after a failure, and restarts the guest if the
-// destination cannot have.
-func (d *departure) settle(ctx context.Context) (State, error) {
-	defer d.relay.close()
-	if !d.begun {
-		return d.found, nil
-	}
-	// A postcopy that finds its socket closed pauses, and can then only be resumed.
-	// One that is cancelled first can only be undone, which is right until the commit.
-	// With multifd, a channel that fails can leave QEMU waiting for it for good.
-	if d.relay.held != nil && !d.committed {
-		d.relay.cut()
-	} else {
-		d.relay.close()
-	}
-	var (
-		state     State
-		cancelled bool
-	)
-	err := d.source.windUp(ctx, func(now migration, guest string) (bool, error) {
-		switch d.noteGuest(guest); {
-		case now.Status == statusPaused:
-			state = PostcopyPaused
-		case !now.over():
-			if !d.committed && !cancelled {
-				cancelled = true
-				return false, d.cancel(ctx)
-			}
-		case d.handedOver && now.Status == statusDone:
-			state = arrived
-		case d.committed:
-			state = InDoubt
-		case guest == guestRunning:
-			state = SourceRunning
-		case guest == guestLeft && d.result.Running:
-			return false, d.source.do(ctx, "cont")
-		case guest != guestLeaving:
-			state = SourceStopped
-		}
-		return state != Unknown, nil
-	})
-	return state, err
 }

@@ -236,13 +236,15 @@ func TestPostcopyBreaksAtTheCommit(t *testing.T) {
 	qemutest.CheckMoved(source, destination)
 }
 
+// packaged is the header of QEMU's command that holds the device state of a postcopy.
+const packaged = "\x08\x00\x07\x00\x04"
+
 // The destination never gets the device state, though the source has entered postcopy.
 func TestLinkBreaksAsPostcopyBegins(t *testing.T) {
 	slow(t)
 	source, destination := small.Source(t), small.Destination(t)
 	destination.NeedPostcopy()
 	call := receive(t, &Receiver{QMP: destination.QMP}, "rdma", "127.0.0.1:0")
-	const packaged = "\x08\x00\x07\x00\x04" // the header of QEMU's command that holds it
 	link := middle{deafAt: []byte(packaged), filter: func(m message) bool { return m.Kind != kindPrepare }}
 	s := neverConverges(source)
 	s.Postcopy = true

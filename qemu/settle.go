@@ -1,0 +1,92 @@
+package qemu
+
+import (
+	"context"
+	"errors"
+	"os"
+	"time"
+
+	"github.com/weft/weft/internal/qmp"
+)
+
+// arrived is the state of a postcopy that ended just as it was given up.
+const arrived State = -1
+
+// settle brings the source to rest after a failure, and restarts the guest if the
+// destination cannot have.
+func (d *departure) settle(ctx context.Context) (State, error) {
+	defer d.relay.close()
+	if !d.begun {
+		return d.found, nil
+	}
+	// A postcopy that finds its socket closed pauses, and can then only be resumed.
+	// One that is drained first can only be undone, which is right until the commit.
+	// With multifd, a channel that fails can leave QEMU waiting for it for good.
+	if d.relay.held == nil || d.committed {
+		d.relay.close()
+	} else if d.relay.cut(); d.switching {
+		d.drain(ctx)
+	}
+	var (
+		state     State
+		cancelled bool
+	)
+	err := d.source.windUp(ctx, func(now migration, guest string) (bool, error) {
+		switch d.noteGuest(guest); {
+		case now.Status == statusPaused:
+			state = PostcopyPaused
+		case !now.over():
+			if !d.committed && !cancelled {
+				cancelled = true
+				return false, d.source.do(ctx, "migrate_cancel")
+			}
+		case d.handedOver && now.Status == statusDone:
+			state = arrived
+		case d.committed:
+			state = InDoubt
+		case guest == guestRunning:
+			state = SourceRunning
+		case guest == guestLeft && d.result.Running:
+			return false, d.source.do(ctx, "cont")
+		case guest != guestLeaving:
+			state = SourceStopped
+		}
+		return state != Unknown, nil
+	})
+	return state, err
+}
+
+// drain ends a postcopy that has not been committed, and whose writes are being dropped.
+// Cancelling would do for a precopy. But QEMU shuts its socket before it marks a
+// migration as cancelled, and a postcopy that notices in between hangs for good. So it
+// is left to write its last page, after which a bad answer can only make it fail.
+// Whatever goes wrong here is found again by settle.
+func (d *departure) drain(ctx context.Context) {
+	// Looks are counted and not timed, so that a frozen QEMU does not pass for a finished one.
+	const interval, quietLooks = pollInterval / 4, 8
+	var (
+		last  migration
+		quiet int
+		uncap = parameters{PostcopyBandwidth: new(int64)}
+	)
+	for moved := time.Now(); time.Since(moved) < windUpTries*d.source.Timeout; time.Sleep(interval) {
+		now, guest, err := d.source.look(ctx)
+		if errors.Is(err, os.ErrDeadlineExceeded) {
+			continue
+		}
+		if err != nil || now.over() || now.Status == statusPaused {
+			return
+		}
+		d.noteGuest(guest)
+		if now.Status == statusPostcopy && (last.Status != statusPostcopy || now.RAM.Remaining != last.RAM.Remaining) {
+			moved = time.Now()
+			// Each time, since entering postcopy may undo it. A capped QEMU gets there too.
+			_ = qmp.Do(ctx, d.source.Monitor, "migrate-set-parameters", uncap)
+		}
+		if now != last || now.RAM.Remaining > 0 || !taken(guest) {
+			last, quiet = now, 0
+		} else if quiet++; quiet == quietLooks {
+			d.relay.garble(d.timeout)
+		}
+	}
+}
