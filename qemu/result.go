@@ -31,7 +31,8 @@ type Result struct {
 type State int
 
 const (
-	// Unknown means that the source's QEMU could not be asked.
+	// Unknown means that the source's QEMU could not be asked, or could not be
+	// brought to one of the other states.
 	Unknown State = iota
 
 	// SourceRunning means that the guest runs at the source, and only there.

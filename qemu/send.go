@@ -153,7 +153,7 @@ func (d *departure) makePlan(ctx context.Context) error {
 		d.found, d.result.Running, d.result.Postcopy, d.switching, d.committed = PostcopyPaused, true, true, true, true
 	case guest == guestRunning:
 		d.found, d.result.Running = SourceRunning, true
-	case guest == guestLeft:
+	case taken(guest):
 		d.found = InDoubt
 	default:
 		d.found = SourceStopped
@@ -167,7 +167,7 @@ func (d *departure) makePlan(ctx context.Context) error {
 		return qmp.Do(ctx, d.source.Monitor, "migrate-set-parameters", parameters{PostcopyBandwidth: &d.Bandwidth})
 	case guest == guestIncoming:
 		return errors.New("this QEMU is waiting for a guest, and has none to send")
-	case !now.over():
+	case !now.over() || guest == guestLeaving:
 		return fmt.Errorf("another migration is under way: it is %q", now.Status)
 	}
 	known, err := d.source.capabilities(ctx)

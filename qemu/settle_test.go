@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"sync/atomic"
 	"testing"
 
 	"github.com/weft/weft/internal/qemutest"
@@ -41,6 +42,17 @@ func (s *scene) fail(t *testing.T, link *middle, want State, text string) {
 	wantState(t, err, want, text)
 	_, err = s.judge(err, true)
 	must(t, err)
+}
+
+// whenPrepared returns a link that calls fn before it passes on the answer to prepare.
+func whenPrepared(fn func()) *middle {
+	var asked atomic.Bool
+	return &middle{filter: func(m message) bool {
+		if asked.Swap(m.Kind == kindPrepare) {
+			fn()
+		}
+		return true
+	}}
 }
 
 func TestMultifdIsCancelledBeforeItsSocketsClose(t *testing.T) {
@@ -83,5 +95,45 @@ func TestLinkBreaksAfterTheLastPageOfAPostcopy(t *testing.T) {
 	source.CheckRuns()
 	if status := source.Migration(); status != statusFailed {
 		t.Errorf("the migration is %q, and so was not left to fail", status)
+	}
+}
+
+func TestSomethingElseStartsTheDestination(t *testing.T) {
+	s := newScene(t, new(world))
+	s.fail(t, &middle{filter: func(m message) bool {
+		if m.Kind == kindPrepare {
+			s.destination.locked(func() { _ = s.destination.cont() }) // it is not refused in this state
+		}
+		return true
+	}}, InDoubt, "started the destination")
+}
+
+func TestPostcopyThatHasEndedIsNotCommitted(t *testing.T) {
+	s := newScene(t, &world{onDemand: true})
+	s.sender.Postcopy = true
+	s.fail(t, whenPrepared(func() {
+		s.source.locked(func() { s.source.giveUp(statusCanceled) })
+	}), SourceRunning, "something else ended")
+}
+
+// A paused source can only be resumed, so the receiver must keep its destination.
+func TestPostcopyPausesBeforeTheCommit(t *testing.T) {
+	s := newScene(t, &world{onDemand: true})
+	s.sender.Postcopy = true
+	s.fail(t, whenPrepared(func() {
+		s.source.locked(func() { s.source.hangUp(); s.source.setStatus(statusPaused) })
+	}), PostcopyPaused, "")
+	_, err := s.sender.Send(t.Context(), "rdma", s.receiver.address)
+	must(t, err)
+	_, err = s.judge(nil, true)
+	must(t, err)
+}
+
+func TestGuestThatAnotherMigrationHasTaken(t *testing.T) {
+	for _, status := range []string{statusPostcopy, statusDone} {
+		s := newScene(t, new(world))
+		s.source.locked(func() { s.source.guest, s.source.status = guestLeaving, status })
+		_, err := s.sender.Send(t.Context(), "rdma", s.receiver.address)
+		wantState(t, err, InDoubt, "another migration")
 	}
 }

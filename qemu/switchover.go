@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/weft/weft/internal/qmp"
@@ -66,7 +67,7 @@ func (d *departure) noteGuest(guest string) {
 
 // explain prefers the receiver's reason to the broken pipe that the source saw.
 func (d *departure) explain(ctx context.Context, now migration) error {
-	if now.Status == statusCanceled {
+	if now.Status == statusCanceled || now.Status == statusCanceling {
 		return errors.New("something else ended the source's migration")
 	}
 	select {
@@ -80,15 +81,19 @@ func (d *departure) explain(ctx context.Context, now migration) error {
 // handOver gives the stopped source's guest to the destination.
 func (d *departure) handOver(ctx context.Context) error {
 	if err := d.control.ask(ctx, message{Kind: kindPrepare}); err != nil {
+		d.committed = d.committed || mayRun(err) // something else has started it
 		return err
 	}
 	// Looking again also keeps a commit from going to a link that is known to be dead.
-	_, guest, err := d.source.look(ctx)
+	now, guest, err := d.source.look(ctx)
 	if err != nil {
 		return err
 	}
-	if d.noteGuest(guest); !taken(guest) {
+	switch d.noteGuest(guest); {
+	case !taken(guest):
 		return errors.New("something else restarted the source")
+	case !slices.Contains([]string{statusDone, statusPostcopy, statusPaused}, now.Status):
+		return d.explain(ctx, now) // the rest of the memory would never follow
 	}
 	d.committed = true
 	commit := message{Kind: kindCommit, Run: d.result.Running, Postcopy: d.result.Postcopy}

@@ -129,6 +129,12 @@ func neverRan(err error) bool {
 	return errors.As(err, &abort) && abort.neverRan
 }
 
+// mayRun reports whether err is the peer's word that the destination may have started.
+func mayRun(err error) bool {
+	var abort *abortError
+	return errors.As(err, &abort) && !abort.neverRan
+}
+
 // expect returns nil if m is of the kind wanted.
 func (m message) expect(want kind) error {
 	switch m.Kind {
