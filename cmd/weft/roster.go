@@ -1,0 +1,46 @@
+package main
+
+import (
+	"net"
+	"net/http"
+	"slices"
+	"sync"
+)
+
+const maxMetricsClients = 64
+
+// A roster bounds the connections of an HTTP server. Old ones make way, because a
+// scraper that had to queue would wait out the time limit of everyone ahead of it.
+type roster struct {
+	mu      sync.Mutex
+	clients []httpClient // oldest first
+}
+
+type httpClient struct {
+	conn net.Conn
+	busy bool
+}
+
+// note is for http.Server.ConnState.
+func (r *roster) note(conn net.Conn, state http.ConnState) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	switch i := slices.IndexFunc(r.clients, func(c httpClient) bool { return c.conn == conn }); {
+	case state == http.StateNew:
+		r.makeRoom()
+		r.clients = append(r.clients, httpClient{conn: conn})
+	case i < 0: // it has made way
+	case state == http.StateActive, state == http.StateIdle:
+		r.clients[i].busy = state == http.StateActive
+	default:
+		r.clients = slices.Delete(r.clients, i, i+1)
+	}
+}
+
+func (r *roster) makeRoom() {
+	if len(r.clients) == maxMetricsClients {
+		i := max(slices.IndexFunc(r.clients, func(c httpClient) bool { return !c.busy }), 0)
+		r.clients[i].conn.Close()
+		r.clients = slices.Delete(r.clients, i, i+1)
+	}
+}
