@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net"
 	"os"
 	"time"
@@ -52,6 +53,12 @@ func listenDatagrams(ctx context.Context, p *peer, address string) (func() error
 	}, nil
 }
 
+// Retries back off, or they would bury a listener that is short of CPU.
+const (
+	firstRetry, lastRetry = 200 * time.Millisecond, 3 * time.Second
+	burstPatience         = 20 * time.Second
+)
+
 // dialDatagrams sends bursts, and repeats each datagram until it is answered.
 func dialDatagrams(p *peer, seed uint64) error {
 	d := weft.Dialer{LocalAddr: &net.UDPAddr{IP: p.Local.AsSlice()}}
@@ -67,16 +74,16 @@ func dialDatagrams(p *peer, seed uint64) error {
 		for range sc.size(16) {
 			open[sc.Uint64()] = true
 		}
-		for tries := 0; len(open) > 0; tries++ {
-			if tries == 100 {
-				return errors.New("no answer to 100 tries")
+		for start, wait := time.Now(), firstRetry; len(open) > 0; wait = min(2*wait, lastRetry) {
+			if time.Since(start) > burstPatience {
+				return fmt.Errorf("a burst was not answered within %v", burstPatience)
 			}
 			for key := range open {
 				if _, err := c.Write(p.datagram(key)); err != nil {
 					return err
 				}
 			}
-			_ = c.SetReadDeadline(time.Now().Add(200 * time.Millisecond)) // if it fails, so does the read
+			_ = c.SetReadDeadline(time.Now().Add(wait)) // if it fails, so does the read
 			for len(open) > 0 {
 				n, err := c.Read(buf)
 				if errors.Is(err, os.ErrDeadlineExceeded) {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"io"
 	"os"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
@@ -29,7 +30,8 @@ func TestMain(m *testing.M) {
 
 func TestEveryProtocolSurvivesOneRoundOfFaults(t *testing.T) {
 	testnet.ForTest(t)
-	soak(t, config{providers: []string{"shm", "iwarp"}})
+	// All trials at once would leave each process too little of a small machine to keep its time limits.
+	soak(t, config{providers: []string{"shm", "iwarp"}, parallel: 4 * runtime.GOMAXPROCS(0)})
 }
 
 func TestLabEveryProtocolSurvivesOnDevices(t *testing.T) {
