@@ -10,6 +10,7 @@ import (
 	"log"
 	"net/netip"
 	"os"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -138,13 +139,26 @@ func (p *peer) session(name string, run func(*peer) error) error {
 	own := &peer{p.common, p.watch(name)}
 	defer own.watchdog.Stop()
 	err := run(own)
-	if errors.Is(err, rdma.ErrProtocol) || errors.Is(err, rdma.ErrAccess) || errors.Is(err, rdma.ErrInvalid) {
+	if beyondFaults(err) {
 		p.fail("%s: an error that no fault explains: %v", name, err)
 	}
 	if err != nil {
 		p.log.Printf("%s: %v", name, err)
 	}
 	return err
+}
+
+// beyondFaults reports whether err shows a bug even during a fault.
+func beyondFaults(err error) bool {
+	if errors.Is(err, rdma.ErrProtocol) {
+		// A listener that dies in iWARP's handshake looks like a server that does not speak it.
+		// Only the text tells that from other violations, which may be joined to it.
+		hangUps := strings.Count(err.Error(), "closed the connection without an answer")
+		if hangUps == 0 || hangUps < strings.Count(err.Error(), rdma.ErrProtocol.Error()) {
+			return true
+		}
+	}
+	return errors.Is(err, rdma.ErrAccess) || errors.Is(err, rdma.ErrInvalid)
 }
 
 // acceptAll returns a function that gives each connection a session, until ctx ends.

@@ -1,0 +1,33 @@
+package main
+
+import (
+	"errors"
+	"net"
+	"testing"
+
+	"github.com/weft/weft"
+	"github.com/weft/weft/internal/check"
+	"github.com/weft/weft/rdma"
+)
+
+func TestADeathInTheHandshakeIsAFault(t *testing.T) {
+	ln, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer ln.Close()
+	go func() {
+		for c, err := ln.Accept(); err == nil; c, err = ln.Accept() {
+			c.Close()
+		}
+	}()
+	_, hangUp := weft.Dial("iwarp", ln.Addr().String())
+	if hangUp == nil || beyondFaults(hangUp) {
+		t.Errorf("a hang-up gave %v, which must pass for a fault", hangUp)
+	}
+	for _, bug := range []error{check.Violation("a bad frame"), rdma.ErrAccess, rdma.ErrInvalid} {
+		if !beyondFaults(bug) || !beyondFaults(errors.Join(hangUp, bug)) {
+			t.Errorf("%v passes for a fault", bug)
+		}
+	}
+}
