@@ -43,6 +43,7 @@ type world struct {
 	source, destination *mock
 	faults              []string // what must never happen
 	onDemand            bool     // in postcopy, the second half waits until the guest asks for it
+	lockedDisks         bool     // the destination has them from the start
 	steps               int
 	strikeAt            int
 	strike              func() // is called with the lock held
@@ -177,6 +178,9 @@ func (m *mock) execute(command string, args mockArguments) (result any, err erro
 	case "stop":
 		m.autostart = false
 	case "cont":
+		if m.world.lockedDisks && m == m.world.source {
+			return nil, errors.New("failed to get the lock")
+		}
 		err = m.cont()
 	case "migrate":
 		err = m.migrate(strings.TrimPrefix(args.URI, "unix:"), args.Resume)

@@ -3,6 +3,7 @@ package qemu
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"time"
 
@@ -47,13 +48,21 @@ func (d *departure) settle(ctx context.Context) (State, error) {
 		case guest == guestRunning:
 			state = SourceRunning
 		case guest == guestLeft && d.result.Running:
-			return false, d.source.do(ctx, "cont")
+			return false, d.restart(ctx)
 		case guest != guestLeaving:
 			state = SourceStopped
 		}
 		return state != Unknown, nil
 	})
 	return state, err
+}
+
+func (d *departure) restart(ctx context.Context) error {
+	err := d.source.do(ctx, "cont")
+	if qmp.Refused(err) { // a postcopy's destination locks the disks before it runs
+		return fmt.Errorf(`%w: end the destination, which never ran but may hold the disks, and give the source "cont"`, err)
+	}
+	return err
 }
 
 // drain ends a postcopy that has not been committed, and whose writes are being dropped.

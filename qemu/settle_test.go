@@ -137,3 +137,11 @@ func TestGuestThatAnotherMigrationHasTaken(t *testing.T) {
 		wantState(t, err, InDoubt, "another migration")
 	}
 }
+
+func TestDestinationHoldsTheDisks(t *testing.T) {
+	s := newScene(t, &world{onDemand: true, lockedDisks: true})
+	s.sender.Postcopy = true
+	link := middle{filter: func(m message) bool { return m.Kind != kindPrepare }}
+	_, err := s.sender.Send(t.Context(), "rdma", link.start(t, s.receiver.address))
+	wantState(t, err, Unknown, "end the destination")
+}
