@@ -139,7 +139,7 @@ func (p *peer) session(name string, run func(*peer) error) error {
 	own := &peer{p.common, p.watch(name)}
 	defer own.watchdog.Stop()
 	err := run(own)
-	if beyondFaults(err) {
+	if beyondFaults(err, p.Provider) {
 		p.fail("%s: an error that no fault explains: %v", name, err)
 	}
 	if err != nil {
@@ -149,7 +149,7 @@ func (p *peer) session(name string, run func(*peer) error) error {
 }
 
 // beyondFaults reports whether err shows a bug even during a fault.
-func beyondFaults(err error) bool {
+func beyondFaults(err error, provider string) bool {
 	if errors.Is(err, rdma.ErrProtocol) {
 		// A listener that dies in iWARP's handshake looks like a server that does not speak it.
 		// Only the text tells that from other violations, which may be joined to it.
@@ -158,7 +158,8 @@ func beyondFaults(err error) bool {
 			return true
 		}
 	}
-	return errors.Is(err, rdma.ErrAccess) || errors.Is(err, rdma.ErrInvalid)
+	// On a device, a killed peer's regions can go before its queue pair does.
+	return errors.Is(err, rdma.ErrAccess) && provider != "verbs" || errors.Is(err, rdma.ErrInvalid)
 }
 
 // acceptAll returns a function that gives each connection a session, until ctx ends.

@@ -22,12 +22,18 @@ func TestADeathInTheHandshakeIsAFault(t *testing.T) {
 		}
 	}()
 	_, hangUp := weft.Dial("iwarp", ln.Addr().String())
-	if hangUp == nil || beyondFaults(hangUp) {
+	if hangUp == nil || beyondFaults(hangUp, "iwarp") {
 		t.Errorf("a hang-up gave %v, which must pass for a fault", hangUp)
 	}
 	for _, bug := range []error{check.Violation("a bad frame"), rdma.ErrAccess, rdma.ErrInvalid} {
-		if !beyondFaults(bug) || !beyondFaults(errors.Join(hangUp, bug)) {
+		if !beyondFaults(bug, "iwarp") || !beyondFaults(errors.Join(hangUp, bug), "iwarp") {
 			t.Errorf("%v passes for a fault", bug)
 		}
+	}
+}
+
+func TestADeathOnADeviceIsAFault(t *testing.T) {
+	if beyondFaults(rdma.ErrAccess, "verbs") || !beyondFaults(rdma.ErrProtocol, "verbs") {
+		t.Error("on verbs, want ErrAccess to pass for a fault, and ErrProtocol not to")
 	}
 }
