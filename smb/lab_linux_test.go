@@ -107,14 +107,17 @@ func TestLabIdleWithFewCredits(t *testing.T) {
 	})
 }
 
+// The gateway dies with half of a WRITE passed on. The client is then only waiting:
+// Linux 6.12 hangs for good if one of its own sends fails, whatever the server.
 func TestLabRestart(t *testing.T) {
 	lab.Each(t, func(t *testing.T, d lab.Device) {
-		startSamba(t)
-		kill := spawnGateway(t, d)
-		t.Cleanup(func() { kill() })
-		dir := mount(t, d.IP.String(), "rdma,echo_interval=1")
 		const block, blocks = 256 << 10, 24
-		want, midway, failures := noise(block*blocks), make(chan struct{}), make(chan []error, 1)
+		startSamba(t)
+		backend, midway, hangUp := stallSamba(t, blocks/3*block+block/2)
+		kill := spawnGateway(t, d, backend)
+		t.Cleanup(func() { kill() })
+		dir := mount(t, d.IP.String(), "rdma")
+		want, failures := noise(block*blocks), make(chan []error, 1)
 		go func() {
 			var errs []error
 			defer func() { failures <- errs }()
@@ -128,8 +131,8 @@ func TestLabRestart(t *testing.T) {
 					f.Close()
 					time.Sleep(time.Second)
 					f, err = os.OpenFile(filepath.Join(dir, d.Name), os.O_WRONLY, 0)
-				} else if i++; i == blocks/3 {
-					close(midway)
+				} else {
+					i++
 				}
 			}
 			f.Close()
@@ -140,7 +143,8 @@ func TestLabRestart(t *testing.T) {
 			t.Fatal(errs)
 		}
 		kill()
-		kill = spawnGateway(t, d)
+		hangUp()
+		kill = spawnGateway(t, d, sambaAddress)
 		t.Logf("the client reported %v", <-failures)
 		got, err := os.ReadFile(filepath.Join(sambaShare, d.Name))
 		must(t, err)

@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"context"
 	"fmt"
+	"io"
 	"net"
 	"os"
 	"os/exec"
@@ -63,6 +64,32 @@ func startSamba(t testing.TB) {
 	t.Fatalf("smbd does not listen: %s", command(t, "cat", "/run/samba/log"))
 }
 
+// stallSamba returns a way to Samba for one client, which passes on only so many of its bytes.
+func stallSamba(t testing.TB, limit int64) (address string, stalled <-chan struct{}, hangUp func()) {
+	t.Helper()
+	ln, err := net.Listen("tcp", "127.0.0.1:0")
+	must(t, err)
+	t.Cleanup(func() { ln.Close() })
+	samba, err := net.Dial("tcp", sambaAddress)
+	must(t, err)
+	t.Cleanup(func() { samba.Close() })
+	reached := make(chan struct{})
+	go func() {
+		client, err := ln.Accept()
+		if err != nil {
+			return
+		}
+		defer client.Close()
+		go func() {
+			if _, err := io.CopyN(samba, client, limit); err == nil {
+				close(reached)
+			}
+		}()
+		_, _ = io.Copy(client, samba) // until hangUp
+	}()
+	return ln.Addr().String(), reached, func() { samba.Close() }
+}
+
 // startKsmbd takes port 5445 on both devices until the test ends.
 func startKsmbd(t testing.TB) {
 	command(t, "../lab/start", "smb")
@@ -107,11 +134,11 @@ const gatewayVariable = "WEFT_TEST_GATEWAY"
 
 // TestMain lets the test binary be a gateway that can be killed.
 func TestMain(m *testing.M) {
-	network, address, ok := strings.Cut(os.Getenv(gatewayVariable), " ")
-	if !ok {
+	var network, address, backend string
+	if _, err := fmt.Sscan(os.Getenv(gatewayVariable), &network, &address, &backend); err != nil {
 		os.Exit(m.Run())
 	}
-	g := &Gateway{Backend: sambaAddress, Options: Options{Allow: everyone}}
+	g := &Gateway{Backend: backend, Options: Options{Allow: everyone}}
 	ln, err := g.Listen(context.Background(), network, address)
 	if err == nil {
 		fmt.Println("listening")
@@ -121,12 +148,12 @@ func TestMain(m *testing.M) {
 	os.Exit(1)
 }
 
-func spawnGateway(t testing.TB, d lab.Device) (kill func()) {
+func spawnGateway(t testing.TB, d lab.Device, backend string) (kill func()) {
 	t.Helper()
 	self, err := filepath.Abs(os.Args[0])
 	must(t, err)
 	cmd := exec.Command(self)
-	cmd.Env = append(os.Environ(), fmt.Sprintf("%s=%s %v:5445", gatewayVariable, facing(d), d.IP))
+	cmd.Env = append(os.Environ(), fmt.Sprintf("%s=%s %v:5445 %s", gatewayVariable, facing(d), d.IP, backend))
 	out, err := cmd.StdoutPipe()
 	must(t, err)
 	must(t, cmd.Start())
