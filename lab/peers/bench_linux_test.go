@@ -88,7 +88,7 @@ func timeC(b *testing.B, d lab.Device, l load) time.Duration {
 
 // BenchmarkRstream runs two processes of weft and two of rstream in turn, once for
 // each iteration, so give it a count: -benchtime 5x. It reports the median of the
-// pairs' ratios: time/C should be at most 1.5, and rate/C at least 1. Counts are
+// pairs' ratios: the goal is time/C under 1, and rate/C over 1. Counts are
 // the sum of both ends for each message of the application's; calls leave out the
 // polls that found nothing.
 func BenchmarkRstream(b *testing.B) {
