@@ -26,6 +26,9 @@ const (
 	DrainTime = 5 * time.Second
 
 	acceptPause = 50 * time.Millisecond
+
+	// maxLingering bounds the refused clients that are being closed. At the bound, accepting waits.
+	maxLingering = 64
 )
 
 // A Client is an accepted connection.
@@ -88,19 +91,24 @@ func (l *Loop[C]) Run(ctx context.Context) error {
 	drain, startDrain := context.WithCancel(ctx)
 	abort, startAbort := context.WithCancel(context.WithoutCancel(ctx))
 	defer startAbort()
-	closeListener := sync.OnceFunc(func() { l.Listener.Close() }) // a second call waits for the first
-	context.AfterFunc(drain, closeListener)
 
-	var clients sync.WaitGroup
-	err := l.accept(drain, abort, &clients)
-	startDrain()
-	closeListener()
+	var (
+		running sync.WaitGroup
+		err     error
+	)
+	running.Go(func() {
+		defer startDrain()
+		err = l.accept(drain, abort, &running)
+	})
+	<-drain.Done()
 	defer time.AfterFunc(DrainTime, startAbort).Stop()
-	clients.Wait()
+	l.Listener.Close() // it may linger
+	running.Wait()
 	return err
 }
 
 func (l *Loop[C]) accept(drain, abort context.Context, clients *sync.WaitGroup) error {
+	lingering := make(chan struct{}, maxLingering)
 	for {
 		c, err := l.Accept()
 		var errno syscall.Errno
@@ -116,8 +124,9 @@ func (l *Loop[C]) accept(drain, abort context.Context, clients *sync.WaitGroup) 
 			return err
 		}
 		if err := l.Admit(c.RemoteAddr()); err != nil {
+			lingering <- struct{}{}
 			l.Refuse(c.RemoteAddr(), err)
-			clients.Go(func() { drop(c) }) // it may linger
+			clients.Go(func() { drop(c); <-lingering })
 			continue
 		}
 		l.Counters.Active.Add(1)
