@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -40,7 +41,7 @@ func newBenchCommand() *cobra.Command {
 	flags := cmd.Flags()
 	flags.StringVar(&f.listen, "listen", "", "serve other hosts: TCP at `ADDR`, and weft on the next port")
 	flags.StringVar(&f.Connect, "connect", "", "measure against the \"weft bench --listen\" at `ADDR`")
-	flags.StringVar(&f.Provider, "provider", bench.Auto, "use the provider `NAME`: shm, verbs, iwarp, or auto for all that work")
+	(*providerFlag)(&f.Provider).registerWith(cmd, "all that work")
 	flags.StringSliceVar(&f.Tests, "tests", nil, "run the tests in this comma-separated `LIST`, or \"all\"")
 	flags.DurationVar(&f.Duration, "duration", bench.DefaultDuration, "spend this `TIME` on each test of each transport")
 	flags.BoolVar(&f.json, "json", false, "print JSON")
@@ -53,8 +54,9 @@ func newBenchCommand() *cobra.Command {
 func benchHelp() string {
 	var b strings.Builder
 	b.WriteString(`Measure every provider beside TCP and Unix sockets, checking each byte moved.
-Without --listen or --connect, it starts its own second process on loopback.
-GOMAXPROCS in the environment applies to both.
+Without --listen or --connect, it starts its own second process on loopback,
+and GOMAXPROCS in the environment applies to both. No RDMA device serves loopback,
+so verbs needs --listen and --connect at a device's address, even on one host.
 
 Tests (* runs by default; "all" leaves out those with !):`)
 	for _, test := range bench.Tests() {
@@ -77,6 +79,11 @@ func (f *benchFlags) run(cmd *cobra.Command) (err error) {
 	for _, name := range []string{"connect", "tests", "duration"} {
 		if f.listen != "" && cmd.Flags().Changed(name) {
 			return fmt.Errorf("--%s is for the side that measures, and does not go with --listen", name)
+		}
+	}
+	if address := cmp.Or(f.listen, f.Connect); address != "" {
+		if err := checkAddresses(address); err != nil {
+			return err
 		}
 	}
 	stopProfile, err := bench.Profile(f.profile)

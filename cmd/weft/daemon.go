@@ -46,6 +46,9 @@ type metric struct {
 func (f *daemonFlags) run(cmd *cobra.Command, metrics []metric, work func(context.Context, *slog.Logger) error) error {
 	log := slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil))
 	if f.metrics != "" {
+		if err := checkAddresses(f.metrics); err != nil {
+			return fmt.Errorf("--metrics: %w", err)
+		}
 		ln, err := net.Listen("tcp", f.metrics)
 		if err != nil {
 			return fmt.Errorf("--metrics: %w", err)

@@ -22,7 +22,7 @@ type gatewayFlags struct {
 
 func (f *gatewayFlags) register(cmd *cobra.Command) {
 	f.daemonFlags.register(cmd)
-	cmd.Flags().IntVar(&f.maxClients, "max-clients", serve.DefaultMaxClients, "serve at most `N` connections at once")
+	cmd.Flags().Var(newCountFlag(&f.maxClients, serve.DefaultMaxClients), "max-clients", "serve at most `N` connections at once")
 }
 
 func (f *gatewayFlags) registerBackend(cmd *cobra.Command, port int) {

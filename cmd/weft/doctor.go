@@ -17,7 +17,7 @@ func newDoctorCommand() *cobra.Command {
 		asJSON   bool
 	)
 	cmd := &cobra.Command{
-		Use:   "doctor [HOST:PORT]",
+		Use:   "doctor [ADDR]",
 		Short: "Say which providers work, and how to cure those that do not",
 		Long: `Say which providers work here, proving each with a real connection, and give the
 cause and the cure for each that does not. With an address, try each path to the
@@ -58,7 +58,7 @@ weft listener there. It fails only if nothing works, or if --provider does not.`
 			return err
 		},
 	}
-	provider.register(cmd)
+	provider.registerWith(cmd, "each in turn")
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
 	return cmd
 }

@@ -19,9 +19,12 @@ type providerFlag string
 
 var providerNames = []string{"auto", "shm", "verbs", "iwarp"}
 
-func (p *providerFlag) register(cmd *cobra.Command) {
+func (p *providerFlag) register(cmd *cobra.Command) { p.registerWith(cmd, "the fastest that works") }
+
+// registerWith is register for a command in which auto means something else.
+func (p *providerFlag) registerWith(cmd *cobra.Command, auto string) {
 	*p = "auto"
-	cmd.Flags().Var(p, "provider", "use the provider `NAME`: shm, verbs, iwarp, or auto for the fastest that works")
+	cmd.Flags().Var(p, "provider", "use the provider `NAME`: shm, verbs, iwarp, or auto for "+auto)
 	_ = cmd.RegisterFlagCompletionFunc("provider", cobra.FixedCompletions(providerNames, cobra.ShellCompDirectiveNoFileComp))
 }
 
@@ -69,6 +72,26 @@ func (n *networksFlag) Set(list string) error {
 		}
 		*n = append(*n, prefix.Masked())
 	}
+	return nil
+}
+
+// countFlag is a number from 1 up. The packages would silently take 0 for their default.
+type countFlag int
+
+func newCountFlag(n *int, value int) *countFlag {
+	*n = value
+	return (*countFlag)(n)
+}
+
+func (c *countFlag) Type() string   { return "count" }
+func (c *countFlag) String() string { return strconv.Itoa(int(*c)) }
+
+func (c *countFlag) Set(text string) error {
+	n, err := strconv.Atoi(text)
+	if err != nil || n < 1 {
+		return errors.New("want a whole number of 1 or more")
+	}
+	*c = countFlag(n)
 	return nil
 }
 
@@ -132,6 +155,8 @@ func checkAddresses(addresses ...string) error {
 			return fmt.Errorf("the address %q is only a port; write :%s or HOST:%s", address, address, address)
 		case err != nil && strings.Count(address, ":") > 1 && !strings.HasPrefix(address, "["):
 			return fmt.Errorf("the address %q has too many colons; write IPv6 in brackets, as in [::1]:7471", address)
+		case err != nil && (strings.Contains(address, "/") || strings.HasSuffix(address, ".sock")):
+			return fmt.Errorf("the address %q has no port; if it is a socket path, write ./%s", address, address)
 		case err != nil || port == "":
 			return fmt.Errorf("the address %q needs a host and a port, as in server:7471 or :7471", address)
 		}

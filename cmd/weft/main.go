@@ -16,7 +16,8 @@ func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	context.AfterFunc(ctx, stop) // a second signal kills
 	if err := newRootCommand().ExecuteContext(ctx); err != nil {
-		fmt.Fprintln(os.Stderr, "weft:", strings.Join(strings.Fields(err.Error()), " "))
+		text := strings.Replace(err.Error(), "\n\nDid you mean this?", "; did you mean:", 1) // cobra's
+		fmt.Fprintln(os.Stderr, "weft:", strings.Join(strings.Fields(text), " "))
 		os.Exit(1)
 	}
 }
@@ -47,7 +48,22 @@ func newRootCommand() *cobra.Command {
 	for _, cmd := range root.Commands() {
 		checkArguments(cmd)
 	}
+	addHelpCommand(root)
 	return root
+}
+
+// addHelpCommand adds cobra's, and makes it fail for a command that does not exist.
+func addHelpCommand(root *cobra.Command) {
+	root.InitDefaultHelpCmd()
+	help, _, _ := root.Find([]string{"help"}) // it was just added
+	help.Example = "  weft help migrate send"
+	help.Args = func(_ *cobra.Command, args []string) error {
+		cmd, rest, err := root.Find(args)
+		if err != nil {
+			return err
+		}
+		return cobra.NoArgs(cmd, rest)
+	}
 }
 
 // checkArguments makes a wrong count of arguments show the usage, and a mistyped

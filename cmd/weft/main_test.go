@@ -69,7 +69,12 @@ func TestEveryCommandHasAnExample(t *testing.T) {
 }
 
 func TestUnknownCommand(t *testing.T) {
-	fail(t, command(t, "bnech"), "bench")
+	fail(t, command(t, "bnech"), `"weft"; did you mean: bench`)
+	fail(t, command(t, "help", "bnech"), `unknown command "bnech"`)
+	fail(t, command(t, "help", "migrate", "snd"), `unknown command "snd"`)
+	if help := succeed(t, command(t, "help", "migrate", "send")); !bytes.Contains(help, []byte("--postcopy")) {
+		t.Errorf("the help is %s", help)
+	}
 	for _, cmd := range newRootCommand().Commands() {
 		if cmd.HasSubCommands() {
 			fail(t, command(t, cmd.Name(), "snd"), `unknown command "snd"`)
@@ -85,4 +90,19 @@ func TestMigrateNamesAMistypedAddress(t *testing.T) {
 	qmp := t.TempDir() + "/none"
 	fail(t, command(t, "migrate", "receive", "--qmp", qmp, "--listen", "4444"), "only a port")
 	fail(t, command(t, "migrate", "send", "--qmp", qmp, "rdma://127.0.0.1:4444"), "takes no rdma://")
+}
+
+func TestOtherMistypedAddressesAreNamed(t *testing.T) {
+	fail(t, command(t, "bench", "--listen", "7471"), "only a port")
+	fail(t, command(t, "bench", "--connect", "localhost"), "needs a host and a port")
+	fail(t, command(t, "receive", "--listen", "127.0.0.1:0", "--metrics", "9471", t.TempDir()), `--metrics: the address "9471" is only a port`)
+	fail(t, command(t, "cat", "app.sock"), "write ./app.sock")
+}
+
+func TestCountsStartAtOne(t *testing.T) {
+	for _, line := range []string{"proxy --max-clients", "nfs serve --max-clients", "nfs connect --credits", "smb serve --credits", "migrate send --channels"} {
+		for _, count := range []string{"0", "-1"} {
+			fail(t, command(t, append(strings.Fields(line), count)...), "1 or more")
+		}
+	}
 }

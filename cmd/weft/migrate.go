@@ -79,7 +79,7 @@ func newMigrateSendCommand() *cobra.Command {
 	}
 	f.register(cmd)
 	flags := cmd.Flags()
-	flags.IntVar(&sender.Channels, "channels", 1, "carry memory over `N` connections; more than 1 turns on multifd")
+	flags.Var(newCountFlag(&sender.Channels, 1), "channels", "carry memory over `N` connections; 2 to 16 turn on multifd")
 	flags.BoolVar(&sender.Postcopy, "postcopy", false, "move the guest after one pass, and let the rest of its memory follow")
 	flags.Var(&bandwidth, "bandwidth", "send at most `SIZE` bytes a second (default no cap)")
 	flags.DurationVar(&sender.DowntimeLimit, "downtime", 0, "plan to stop the guest for at most this `TIME` (default QEMU's setting, at first 300ms)")

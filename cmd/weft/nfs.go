@@ -34,7 +34,7 @@ func (f *nfsFlags) register(cmd *cobra.Command) {
 	flags := cmd.Flags()
 	flags.Var(&f.memory, "memory", "hold at most `SIZE` of large messages, over all clients")
 	flags.Var(&f.inline, "inline", "offer to carry messages of up to `SIZE` inline")
-	flags.IntVar(&f.credits, "credits", 32, "let each client have `N` calls in flight")
+	flags.Var(newCountFlag(&f.credits, 32), "credits", "let each client have `N` calls in flight")
 }
 
 func (f *nfsFlags) options(log *slog.Logger) nfs.Options {

@@ -59,8 +59,8 @@ func newProxyCommand() *cobra.Command {
 		Use:   "proxy --listen URL --to URL",
 		Short: "Carry the connections of unmodified programs over RDMA",
 		Long: `Forward each connection at one URL to another. A URL is tcp://HOST:PORT,
-rdma://HOST:PORT or unix:///PATH. Half-closes and resets are passed on.
-Mutual TLS applies to the rdma:// side.`,
+rdma://HOST:PORT, unix:///PATH, or rdma:///PATH for shared memory. Half-closes
+and resets are passed on. Mutual TLS applies to the rdma:// side.`,
 		Example: `  # Beside Redis
   weft proxy --listen rdma://:7471 --to tcp://127.0.0.1:6379 --allow 192.0.2.0/24
 
@@ -80,7 +80,7 @@ Mutual TLS applies to the rdma:// side.`,
 	p.tls.register(cmd)
 	cmd.Flags().Var(&p.listen, "listen", "accept connections at `URL`")
 	cmd.Flags().Var(&p.to, "to", "forward them to `URL`")
-	cmd.Flags().IntVar(&p.maxClients, "max-clients", serve.DefaultMaxClients, "serve at most `N` connections at once")
+	cmd.Flags().Var(newCountFlag(&p.maxClients, serve.DefaultMaxClients), "max-clients", "serve at most `N` connections at once")
 	_, _ = cmd.MarkFlagRequired("listen"), cmd.MarkFlagRequired("to")
 	return cmd
 }

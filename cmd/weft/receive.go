@@ -32,8 +32,9 @@ func newReceiveCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "receive --listen ADDR DIR",
 		Short: `Store what "weft send" sends`,
-		Long: `Store what "weft send" sends in DIR, and nowhere else. A file appears only when it is
-whole, checked and synced. It serves until it is stopped, unless --once is given.`,
+		Long: `Store what "weft send" sends in DIR, which must exist, and nowhere else. A file appears
+only when it is whole, checked and synced. It serves until it is stopped, unless
+--once is given.`,
 		Example: `  weft receive --listen :7471 --allow 192.0.2.0/24 /srv/incoming`,
 		Args:    cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {

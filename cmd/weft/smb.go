@@ -38,7 +38,7 @@ func (f *smbFlags) register(cmd *cobra.Command) {
 	flags.Var(&f.memory, "memory", "hold at most `SIZE` of TCP messages and RDMA transfers, over all clients")
 	flags.Var(&f.fragment, "fragment", "offer to carry messages in fragments of up to `SIZE`")
 	flags.Var(&f.maxTransfer, "max-transfer", "move at most `SIZE` in one RDMA Read or Write")
-	flags.IntVar(&f.credits, "credits", 128, "let each peer have `N` fragments in flight")
+	flags.Var(newCountFlag(&f.credits, 128), "credits", "let each peer have `N` fragments in flight")
 	flags.DurationVar(&f.keepAlive, "keepalive", 2*time.Minute, "ask a peer that has been silent for `TIME` for a sign of life")
 }
 

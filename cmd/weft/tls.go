@@ -77,6 +77,11 @@ func shakeHands(ctx context.Context, conn *tls.Conn) (net.Conn, error) {
 	defer cancel()
 	if err := conn.HandshakeContext(ctx); err != nil {
 		conn.Close()
+		// A certificate that either end turns down shows that both use TLS.
+		var alert *net.OpError
+		if errors.As(err, new(*tls.CertificateVerificationError)) || errors.As(err, &alert) && alert.Op == "remote error" {
+			return nil, fmt.Errorf("TLS handshake: %w", err)
+		}
 		return nil, fmt.Errorf("TLS handshake (do both ends have --cert?): %w", err)
 	}
 	return conn, nil

@@ -54,3 +54,45 @@ func TestTLSFlags(t *testing.T) {
 		}
 	}
 }
+
+func TestOnlyAPeerWithoutTLSIsAskedForCert(t *testing.T) {
+	credentials := newCredentials(t)
+	config, err := credentials.config()
+	if err != nil {
+		t.Fatal(err)
+	}
+	ln, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer ln.Close()
+	connect := func() (client, server net.Conn) {
+		if client, err = net.Dial("tcp", ln.Addr().String()); err == nil {
+			server, err = ln.Accept()
+		}
+		if err != nil {
+			t.Fatal(err)
+		}
+		return client, server
+	}
+
+	client, server := connect()
+	failures := make(chan error, 2)
+	go func() {
+		_, err := secureServer(t.Context(), server, config)
+		failures <- err
+	}()
+	_, err = secureClient(t.Context(), client, config, "another.name:1")
+	failures <- err
+	for range 2 {
+		if err := <-failures; err == nil || !strings.Contains(err.Error(), "certificate") || strings.Contains(err.Error(), "--cert") {
+			t.Errorf("with a wrong name, got %v", err)
+		}
+	}
+
+	plain, alone := connect()
+	plain.Close()
+	if _, err := secureServer(t.Context(), alone, config); err == nil || !strings.Contains(err.Error(), "--cert") {
+		t.Errorf("with a plain peer, got %v", err)
+	}
+}
