@@ -28,7 +28,7 @@ type relay struct {
 
 func (r *relay) run(drain, abort context.Context) error {
 	r.drained = make(chan struct{}, 1)
-	both := serve.Relay{Requests: r.fromTCP, Responses: r.fromRDMA, TCP: r.tcp, RDMA: r.rdma, HalfClose: !r.clientRDMA, Finish: r.finish}
+	both := serve.Relay{Requests: r.fromTCP, Responses: r.fromRDMA, TCP: r.tcp.Conn, RDMA: r.rdma, HalfClose: !r.clientRDMA, Finish: r.finish}
 	if r.clientRDMA {
 		both.Requests, both.Responses = r.fromRDMA, r.fromTCP
 	}

@@ -82,7 +82,7 @@ func (r *relay) fetchTCP(ctx context.Context, pool *bulk.Pool, size int, registe
 func (r *relay) run(drain, abort context.Context, requests, responses lane, clientTCP bool) error {
 	both := serve.Relay{
 		Requests: r.direction(requests, &r.draining), Responses: r.direction(responses, new(atomic.Bool)),
-		TCP: r.tcp, RDMA: r.rdma, HalfClose: clientTCP, Finish: r.finish,
+		TCP: r.tcp.Conn, RDMA: r.rdma, HalfClose: clientTCP, Finish: r.finish,
 	}
 	return both.Run(drain, abort)
 }

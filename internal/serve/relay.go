@@ -7,6 +7,7 @@ import (
 	"io"
 	"sync"
 	"syscall"
+	"time"
 )
 
 // A Direction passes messages one way. It returns why its source has ended, once
@@ -19,6 +20,7 @@ type Relay struct {
 	Requests, Responses Direction
 
 	// TCP and RDMA are the two connections. Closing them frees both directions.
+	// TCP must not be wrapped, or flush cannot reach its socket.
 	TCP, RDMA io.Closer
 
 	// HalfClose says that a client which will send no more may still be reading.
@@ -50,7 +52,8 @@ func (r *Relay) Run(drain, abort context.Context) error {
 		}
 	})
 	running.Go(func() {
-		if err := r.Responses(ctx, end); err == io.EOF {
+		err := r.Responses(ctx, end)
+		if r.flush(ctx); err == io.EOF {
 			end(errServerLeft)
 		} else if err != nil {
 			end(fmt.Errorf("from the server: %w", err))
@@ -64,6 +67,7 @@ func (r *Relay) Run(drain, abort context.Context) error {
 	err := context.Cause(ctx)
 	if err == nil {
 		r.Finish(ctx)
+		r.flush(ctx)
 	}
 	end(nil)
 	r.TCP.Close()
@@ -72,6 +76,14 @@ func (r *Relay) Run(drain, abort context.Context) error {
 		return nil
 	}
 	return err
+}
+
+// flush gives a TCP client DrainTime to take what was written. A closed socket would
+// answer its next request with a reset, and forget the rest.
+func (r *Relay) flush(ctx context.Context) {
+	for start := time.Now(); r.HalfClose && ctx.Err() == nil && atRisk(r.TCP) && time.Since(start) < DrainTime; {
+		time.Sleep(10 * time.Millisecond)
+	}
 }
 
 // unlessGone leaves it to the responses to find out that the server has gone, since
