@@ -44,12 +44,13 @@ func configure(ip netip.Addr) error {
 		return func(r *unix.Ifreq) { _ = r.SetInet4Addr(b) } // fails only for a wrong length
 	}
 	up := func(r *unix.Ifreq) { r.SetUint16(unix.IFF_UP) }
+	// Only the real root may lengthen the queue. A short one drops more of a burst.
+	_ = ioctl(fd, deviceName, unix.SIOCSIFTXQLEN, func(r *unix.Ifreq) { r.SetUint32(maxInFlight) })
 	return errors.Join(
 		ioctl(fd, "lo", unix.SIOCSIFFLAGS, up),
 		ioctl(fd, deviceName, unix.SIOCSIFADDR, address(ip.AsSlice())),
 		ioctl(fd, deviceName, unix.SIOCSIFNETMASK, address(net.CIDRMask(24, 32))),
 		ioctl(fd, deviceName, unix.SIOCSIFMTU, func(r *unix.Ifreq) { r.SetUint32(mtu) }),
-		ioctl(fd, deviceName, unix.SIOCSIFTXQLEN, func(r *unix.Ifreq) { r.SetUint32(maxInFlight) }),
 		ioctl(fd, deviceName, unix.SIOCSIFFLAGS, up),
 	)
 }

@@ -137,3 +137,24 @@ func TestChildLivesInItsHostAndDiesWithIt(t *testing.T) {
 		t.Error("the child outlived the network")
 	}
 }
+
+func TestARootOfItsOwnNamespaceMayMakeANetwork(t *testing.T) {
+	const variable = "WEFT_TEST_UNSHARED"
+	if os.Getenv(variable) != "" {
+		n, err := New(0)
+		if err != nil {
+			t.Fatal(err)
+		}
+		n.Close()
+		return
+	}
+	ForTest(t)
+	if out, err := exec.Command("unshare", "-r", "true").CombinedOutput(); err != nil {
+		t.Skipf("no user namespace is to be had: %v: %s", err, out)
+	}
+	cmd := exec.Command("unshare", "-r", os.Args[0], "-test.run", "^"+t.Name()+"$")
+	cmd.Env = append(os.Environ(), variable+"=1")
+	if out, err := cmd.CombinedOutput(); err != nil {
+		t.Errorf("%v: %s", err, out)
+	}
+}
