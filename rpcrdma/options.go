@@ -39,7 +39,7 @@ type Options struct {
 	// holds about twice Credits buffers of this size.
 	InlineSize int
 
-	// MaxMessage bounds a call or a reply. The default is 1 MiB and 8 KiB.
+	// MaxMessage bounds a call or a reply. The default is 1 MiB plus 8 KiB.
 	MaxMessage int
 
 	// Pool supplies the memory for messages that do not fit inline. By default a

@@ -38,7 +38,7 @@ type Options struct {
 	FragmentSize int
 
 	// MaxMessage bounds the messages received: at least 128 KiB and below 16 MiB.
-	// The default is 8 MiB and 8 KiB, which holds Samba's largest.
+	// The default is 8 MiB plus 8 KiB, which holds Samba's largest.
 	MaxMessage int
 
 	// MaxTransfer bounds one RDMA Read or Write: 8 MiB by default.

@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/http"
 	"net/http/pprof"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -98,7 +99,11 @@ type rdmaListener interface {
 func logListening(log *slog.Logger, ln rdmaListener) {
 	listening, skipped := ln.Providers()
 	for _, skip := range skipped {
-		log.Info("provider not used", "provider", skip.Provider, "reason", skip.Err)
+		message := "provider not used"
+		if slices.Contains(listening, skip.Provider) {
+			message = "provider not used on one interface"
+		}
+		log.Info(message, "provider", skip.Provider, "reason", skip.Err)
 	}
 	log.Info("listening", "address", ln.Addr().String(), "providers", listening)
 }

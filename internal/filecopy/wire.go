@@ -107,7 +107,7 @@ func (r refusal) Error() string { return fmt.Sprintf("the receiver says %q", str
 func readVerdict(r io.Reader) error {
 	head := make([]byte, len(greeting)+2)
 	if _, err := io.ReadFull(r, head); err != nil {
-		return fmt.Errorf("the receiver ended without confirming (does its --allow name this host?): %w", err)
+		return fmt.Errorf("the receiver ended without confirming (does its --allow name this host, and does it want --cert?): %w", err)
 	}
 	size := binary.BigEndian.Uint16(head[len(greeting):])
 	if string(head[:len(greeting)]) != greeting || size > maxVerdict {

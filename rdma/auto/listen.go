@@ -181,7 +181,7 @@ func (l *Listener) Next(ctx context.Context) (rdma.Request, error) {
 func (l *Listener) Addr() rdma.Addr { return l.addr }
 
 // Providers returns the names of the providers that listen, fastest first, and
-// why the others do not.
+// why the others do not. One that had to leave out an interface is in both lists.
 func (l *Listener) Providers() (listening []string, skipped []Skip) {
 	return slices.Clone(l.names), slices.Clone(l.skips)
 }
