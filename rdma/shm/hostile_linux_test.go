@@ -218,6 +218,25 @@ func TestDeregisterWaitsForACopyInProgress(t *testing.T) {
 	wantError(t, owner.Deregister(r), rdma.ErrProtocol, "stopped in the middle")
 }
 
+// A peer can be frozen between telling of a copy and giving the memory back.
+func TestDeregisterDoesNotWaitForACopyThatItWasToldOf(t *testing.T) {
+	owner, peer := connect(t, listen(t, Provider{}, loopback))
+	r, err := owner.Alloc(64, rdma.AccessRemoteWrite)
+	must(t, err)
+	must(t, owner.PostReceive([]rdma.Receive{{}}))
+	peer.borrow(r.Remote, 4, rdma.AccessRemoteWrite)
+	peer.publish(step{kind: kindImmediate, length: 4})
+	if n, err := owner.Poll(make([]rdma.Completion, 1)); n != 1 {
+		t.Fatalf("no completion: %v", err)
+	}
+	must(t, owner.Deregister(r))
+
+	r, err = owner.Alloc(64, rdma.AccessRemoteWrite)
+	must(t, err)
+	peer.borrow(r.Remote, 4, rdma.AccessRemoteWrite) // that message does not speak for the next copy
+	wantError(t, owner.Deregister(r), rdma.ErrProtocol, "stopped in the middle")
+}
+
 func TestACallerThatOnlyPollsLearnsOfDeath(t *testing.T) {
 	dying, survivor := connect(t, listen(t, Provider{}, loopback))
 	must(t, unix.Shutdown(int(dying.fd), unix.SHUT_WR)) // all that the kernel does for a killed process

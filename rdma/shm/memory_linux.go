@@ -75,7 +75,7 @@ func (e *endpoint) Deregister(r rdma.Region) error {
 	e.revoke(r.LocalKey)
 	// The peer names the key in copying before it looks at the grant, so either
 	// it has seen the revocation or it is seen here.
-	for start := time.Now(); e.peer.copying.Load() == r.LocalKey && !e.peerHungUp(); time.Sleep(20 * time.Microsecond) {
+	for start := time.Now(); e.peerIsCopying(r.LocalKey) && !e.peerHungUp(); time.Sleep(20 * time.Microsecond) {
 		if time.Since(start) > revokeTimeout {
 			err := check.Violation("the peer stopped in the middle of using a region")
 			e.fail(err)
@@ -84,6 +84,13 @@ func (e *endpoint) Deregister(r rdma.Region) error {
 	}
 	e.arena.release(r.Data)
 	return nil
+}
+
+// peerIsCopying goes by the lane too: a peer can be frozen for any time between
+// telling of a copy and clearing its word.
+func (e *endpoint) peerIsCopying(key uint32) bool {
+	word := e.peer.copying.Load()
+	return uint32(word) == key && e.rx.next.slots != uint32(word>>32)+1
 }
 
 func (e *endpoint) grant(side int, key uint32) *grant {

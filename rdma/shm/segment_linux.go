@@ -61,8 +61,8 @@ type header struct {
 	repliesTaken atomic.Uint32 // bytes I have taken from the peer's replies
 	_            [2*cacheLine - 4]byte
 
-	copying atomic.Uint32 // the key of the peer's grant that I am using, or 0
-	_       [2*cacheLine - 4]byte
+	copying atomic.Uint64 // my next descriptor's number<<32 | the key of the peer's grant that I am using, or 0
+	_       [2*cacheLine - 8]byte
 }
 
 // The values of header.state.

@@ -140,14 +140,15 @@ func (e *endpoint) writeAtOnce(w *rdma.Work) bool {
 }
 
 // borrow returns the peer's memory for a direct copy, or nil if the peer must
-// serve the request. Its Deregister waits until giveBack.
+// serve the request. Its Deregister waits until giveBack, or until it has seen
+// the next descriptor, so nothing may be published before the copy is over.
 func (e *endpoint) borrow(r rdma.Remote, n int, right rdma.Access) []byte {
 	if t := &e.tx; t.fenced {
 		if e.refresh(); t.fenced {
 			return nil
 		}
 	}
-	e.mine.copying.Store(r.Key)
+	e.mine.copying.Store(uint64(e.tx.next.slots)<<32 | uint64(r.Key))
 	memory := e.granted(r, n, right)
 	if memory == nil {
 		e.giveBack()
