@@ -40,7 +40,9 @@ type mockQEMU struct {
 func startMockQEMU(p *peer, seed uint64, guest string) *mockQEMU {
 	q := &mockQEMU{peer: p, seed: seed, guest: guest, lanes: 1}
 	q.ctx, q.cancel = context.WithCancel(context.Background())
-	q.monitor = q.listen(filepath.Join(os.TempDir(), fmt.Sprintf("%s-%x", p.Role, seed)))
+	var err error
+	q.monitor, err = q.listen(filepath.Join(os.TempDir(), fmt.Sprintf("%s-%x", p.Role, seed)))
+	q.must(err)
 	q.tasks.Go(func() {
 		for c, err := q.monitor.Accept(); err == nil; c, err = q.monitor.Accept() {
 			q.serve(c)
@@ -49,11 +51,12 @@ func startMockQEMU(p *peer, seed uint64, guest string) *mockQEMU {
 	return q
 }
 
-func (q *mockQEMU) listen(path string) net.Listener {
+func (q *mockQEMU) listen(path string) (net.Listener, error) {
 	ln, err := net.Listen("unix", path)
-	q.must(err)
-	context.AfterFunc(q.ctx, func() { ln.Close() })
-	return ln
+	if err == nil {
+		context.AfterFunc(q.ctx, func() { ln.Close() })
+	}
+	return ln, err
 }
 
 func (q *mockQEMU) path() string { return q.monitor.Addr().String() }
@@ -109,7 +112,11 @@ func (q *mockQEMU) execute(c qmpCommand) (result string) {
 	case "migrate":
 		q.migrate(func() (net.Conn, error) { return net.Dial("unix", socket) }, q.send, guestLeft)
 	case "migrate-incoming":
-		q.migrate(q.listen(socket).Accept, q.receive, guestPaused)
+		if ln, err := q.listen(socket); err == nil {
+			q.migrate(ln.Accept, q.receive, guestPaused)
+		} else {
+			q.migration = "failed" // as after a freeze, when the Receiver has given up and removed the directory
+		}
 	case "migrate_cancel":
 		if q.migration == "active" {
 			q.migration = "cancelled"
