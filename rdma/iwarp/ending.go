@@ -33,7 +33,9 @@ type ending struct {
 }
 
 var (
-	errTruncated  = check.Lost(fmt.Errorf("the peer closed the connection inside a message: %w", io.ErrUnexpectedEOF))
+	// Not io.ErrUnexpectedEOF, which a stream's caller would take for io.ReadFull's short last block.
+	errTruncated = check.Lost(errors.New("the peer closed the connection inside a message"))
+
 	errPeerLeft   = check.Lost(fmt.Errorf("the peer has disconnected: %w", syscall.EPIPE))
 	errUnfinished = check.Lost(errors.New("the connection ended before the posted work was finished"))
 )
@@ -51,7 +53,7 @@ func (e *endpoint) endLocked(err error, terminate []byte) {
 		return
 	}
 	// A peer answers our FIN wherever in its own sending it happens to be.
-	if e.shuttingDown && (errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF)) {
+	if e.shuttingDown && (errors.Is(err, io.EOF) || errors.Is(err, errTruncated)) {
 		err = net.ErrClosed
 	}
 	e.err, e.terminate = err, terminate

@@ -2,6 +2,7 @@ package iwarp
 
 import (
 	"bytes"
+	"errors"
 	"io"
 	"syscall"
 	"testing"
@@ -146,7 +147,10 @@ func TestTruncation(t *testing.T) {
 		expect(t, ep, 64)
 		p.write(message[:cut])
 		must(t, p.CloseWrite())
-		mustBe(t, end(t, ep), io.ErrUnexpectedEOF, syscall.ECONNRESET)
+		err := end(t, ep)
+		if mustBe(t, err, errTruncated, syscall.ECONNRESET); errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
+			t.Fatalf("%v passes for an end of file", err)
+		}
 		p.finished()
 	}
 }
