@@ -141,9 +141,11 @@ func TestOnRealProviders(t *testing.T) {
 		t.Run(p.network, func(t *testing.T) {
 			leak.Check(t)
 			for seed := range seeds.Range(5) {
-				rng := rand.New(rand.NewPCG(seed, 1))
-				client, server := p.connect(t, p.listen(t, someOptions(rng, testBinding{})), someOptions(rng, testBinding{}))
-				must(t, converse(patient(t), client, server, rng, 40, reportTo(t)))
+				t.Run(fmt.Sprint(seed), func(t *testing.T) {
+					rng := rand.New(rand.NewPCG(seed, 1))
+					client, server := p.connect(t, p.listen(t, someOptions(rng, testBinding{})), someOptions(rng, testBinding{}))
+					must(t, converse(patient(t), client, server, rng, 40, reportTo(t)))
+				})
 			}
 		})
 	}
