@@ -38,7 +38,7 @@ const (
 	network        = "unixpacket"
 )
 
-var magic = [8]byte{'w', 'e', 'f', 't', 's', 'h', 'm', '1'}
+var magic = [8]byte{'w', 'e', 'f', 't', 's', 'h', 'm', '2'}
 
 // A message is any packet of the handshake. Each type uses only some fields.
 type message struct {
