@@ -45,7 +45,10 @@ func configure(ip netip.Addr) error {
 	}
 	up := func(r *unix.Ifreq) { r.SetUint16(unix.IFF_UP) }
 	// Only the real root may lengthen the queue. A short one drops more of a burst.
-	_ = ioctl(fd, deviceName, unix.SIOCSIFTXQLEN, func(r *unix.Ifreq) { r.SetUint32(maxInFlight) })
+	err = ioctl(fd, deviceName, unix.SIOCSIFTXQLEN, func(r *unix.Ifreq) { r.SetUint32(maxInFlight) })
+	if err != nil && !errors.Is(err, unix.EPERM) {
+		return err
+	}
 	return errors.Join(
 		ioctl(fd, "lo", unix.SIOCSIFFLAGS, up),
 		ioctl(fd, deviceName, unix.SIOCSIFADDR, address(ip.AsSlice())),
