@@ -46,7 +46,7 @@ type migration struct {
 	RAM    struct {
 		Total      int64   `json:"total"`
 		Remaining  int64   `json:"remaining"`
-		Sent       int64   `json:"transferred"`
+		Sent       int64   `json:"transferred"` // so that drain sees two looks differ while QEMU writes
 		Mbps       float64 `json:"mbps"`
 		DirtyPages int64   `json:"dirty-pages-rate"`
 		PageSize   int64   `json:"page-size"`
