@@ -6,6 +6,7 @@ import (
 	"net"
 
 	"github.com/weft/weft/internal/gateway"
+	"github.com/weft/weft/internal/transport/relayview"
 	"github.com/weft/weft/rpcrdma"
 )
 
@@ -50,7 +51,7 @@ func (c *Connector) handle(drain, abort context.Context, service *gateway.Servic
 		if port != 0 {
 			dialer.LocalAddr = &net.TCPAddr{Port: int(port)}
 		}
-		return dialer.DialConn(ctx, cmp.Or(c.Network, "rdma"), backend.Address)
+		return dialer.DialConn(relayview.AgreeMaxMessage(ctx), cmp.Or(c.Network, "rdma"), backend.Address)
 	})
 	if service.Reached(drain, err) != nil {
 		return err
@@ -60,7 +61,7 @@ func (c *Connector) handle(drain, abort context.Context, service *gateway.Servic
 	log := gateway.Logger(c.Options.Log).With("client", client.RemoteAddr().String())
 	log.Info("server reached", "provider", server.Choice().String())
 	r := &relay{rdma: server, tcp: newRecordConn(client), log: c.Options.Log}
-	if !c.Insecure && !privileged(client.RemoteAddr()) && !server.PeerSeesPort() {
+	if !c.Insecure && !privileged(client.RemoteAddr()) && !viewOf(server).PeerSeesPort() {
 		r.screen = &screen{log: log}
 	}
 	return r.run(drain, abort)

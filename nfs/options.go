@@ -66,7 +66,7 @@ func (a *accounts) open(o *Options) (rpcrdma.Options, error) {
 		return t, check.Invalid("Transport has a Binding, a MaxMessage or a Pool")
 	}
 	memory := cmp.Or(o.Memory, defaultMemory)
-	t.Binding, t.MaxMessage, t.AgreeMaxMessage, t.Pool = Binding{}, messageFor(memory), true, rpcrdma.NewPool(memory)
+	t.Binding, t.MaxMessage, t.Pool = Binding{}, messageFor(memory), rpcrdma.NewPool(memory)
 	if err := t.Validate(); err != nil {
 		return t, err
 	}

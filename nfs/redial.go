@@ -55,7 +55,7 @@ func (d *backendDial) dial(ctx context.Context) (net.Conn, error) {
 		within = reservedPorts
 	}
 	for next, tries := 0, 0; tries < maxPortTries; tries++ {
-		d.lease, next = d.ports.fresh(from, within, next, d.client)
+		d.lease, next = d.ports.fresh(from, within, next, viewOf(d.client))
 		if d.lease == nil {
 			break
 		}
@@ -90,7 +90,7 @@ func (d *backendDial) formerPort(ctx context.Context, from host) *lease {
 	if client := d.ports.clientOf(old); client != nil {
 		awaitEnd(ctx, client, old.ended)
 	}
-	return d.ports.inherit(old, d.client)
+	return d.ports.inherit(old, viewOf(d.client))
 }
 
 // awaitEnd finds out whether a connection that seems alive is one that the client has given

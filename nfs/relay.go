@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/weft/weft/internal/gateway"
+	"github.com/weft/weft/internal/transport/relayview"
 	"github.com/weft/weft/internal/wire/xdr"
 	"github.com/weft/weft/rpcrdma"
 )
@@ -18,6 +19,7 @@ import (
 // reply of its own but errors, so nothing is acknowledged that the server has not.
 type relay struct {
 	rdma       *rpcrdma.Conn
+	view       rpcView // of rdma
 	tcp        *recordConn
 	clientRDMA bool      // which of the two leads to the client
 	repair     *repairer // nil unless clientRDMA
@@ -35,9 +37,14 @@ type relay struct {
 	drained  chan struct{}
 }
 
+type rpcView = relayview.RPC[*rpcrdma.Message]
+
+func viewOf(conn *rpcrdma.Conn) rpcView { return relayview.OfRPC(conn).(rpcView) }
+
 func (r *relay) run(drain, abort context.Context) error {
 	r.drained, r.visit = make(chan struct{}, 1), gateway.VisitOf(abort)
-	r.limiter = newLimiter(r.rdma.MaxMessage())
+	r.view = viewOf(r.rdma)
+	r.limiter = newLimiter(r.view.MaxMessage())
 	both := gateway.Relay{Requests: r.fromTCP, Responses: r.fromRDMA, TCP: r.tcp.Conn, RDMA: r.rdma, HalfClose: !r.clientRDMA, Finish: r.finish}
 	if r.clientRDMA {
 		both.Requests, both.Responses = r.fromRDMA, r.fromTCP
@@ -120,7 +127,7 @@ func (r *relay) next(ctx context.Context) (*rpcrdma.Message, error) {
 	if m := r.first.Swap(nil); m != nil {
 		return m, nil
 	}
-	return r.rdma.BeginMessage(ctx)
+	return r.view.BeginMessage(ctx)
 }
 
 func (r *relay) forward(ctx context.Context, fail func(error)) error {
@@ -145,13 +152,13 @@ func (r *relay) forward(ctx context.Context, fail func(error)) error {
 // acts on one whose rest is lost.
 func (r *relay) toTCP(m *rpcrdma.Message) (lost, undelivered error) {
 	message := m.Bytes()
-	have, _ := m.Await(-1)
-	have, lost = m.Await(have) // until data comes, other calls may go first
+	have, _ := r.view.Await(m, -1)
+	have, lost = r.view.Await(m, have) // until data comes, other calls may go first
 	if lost != nil {
 		return lost, nil
 	}
 	more := func(sent int) (have int, _ error) {
-		have, lost = m.Await(sent)
+		have, lost = r.view.Await(m, sent)
 		if have == len(message) {
 			r.limiter.call(message)
 		}
@@ -170,11 +177,11 @@ func (r *relay) fromTCP(ctx context.Context, fail func(error)) error {
 	}
 	grown := func(m *rpcrdma.Message, size int) {
 		if !r.repair.willMove(m.Bytes()[:size]) {
-			r.rdma.WriteAhead(m, size)
+			r.view.WriteAhead(m, size)
 		}
 	}
 	for undelivered == nil {
-		m, size, err := r.tcp.read(alloc, grown, r.rdma.MaxMessage(), attributesSize3)
+		m, size, err := r.tcp.read(alloc, grown, r.view.MaxMessage(), attributesSize3)
 		switch skipped, isOversized := err.(*oversized); { //nolint:errorlint // never wrapped, and this is the data path
 		case err == nil:
 			undelivered = r.toRDMA(ctx, m, size)

@@ -114,9 +114,6 @@ func (c *Conn) start(mine, theirs offer) {
 	c.transport.Start((*events)(c))
 }
 
-// MaxMessage returns the size of the longest call or reply that the connection carries.
-func (c *Conn) MaxMessage() int { return c.opt.MaxMessage }
-
 // events keeps the methods of msgconn.Handler out of Conn's.
 type events Conn
 

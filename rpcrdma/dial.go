@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/weft/weft/internal/transport/msgconn"
+	"github.com/weft/weft/internal/transport/relayview"
 	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/rdma/auto"
 )
@@ -68,7 +69,7 @@ func connect(ctx context.Context, ep rdma.Outgoing, opt Options) (*Conn, error) 
 		return nil, err
 	}
 	mine := offer{invalidate: ep.Caps().Invalidate, send: opt.InlineSize, receive: opt.InlineSize, weft: true}
-	if opt.AgreeMaxMessage {
+	if relayview.AgreesMaxMessage(ctx) {
 		mine.maxMessage = opt.MaxMessage
 	}
 	reply, err := ep.Connect(ctx, rdma.Params{PrivateData: mine.encode(), ReadsIn: ep.Caps().ReadDepth})

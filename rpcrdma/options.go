@@ -47,10 +47,6 @@ type Options struct {
 	// MaxMessage bounds a call or a reply. The default is 1 MiB plus 8 KiB.
 	MaxMessage int
 
-	// AgreeMaxMessage makes a dialer ask for the server's MaxMessage, and both then keep to the
-	// lower of the two. A server that does not say, such as Linux's, is taken to have the default.
-	AgreeMaxMessage bool
-
 	// Pool supplies the memory for messages that do not fit inline. By default a
 	// listener, or a dialed connection, has one of 128 MiB to itself.
 	Pool *Pool

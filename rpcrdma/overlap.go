@@ -26,13 +26,9 @@ type fetch struct {
 	}
 }
 
-// BeginMessage is ReadMessage for a relay. It may return a large call whose data is still on its
-// way, and then only as much of it may be used as [Message.Await] says.
-func (c *Conn) BeginMessage(ctx context.Context) (*Message, error) { return c.read(ctx, true) }
+func (c relayView) BeginMessage(ctx context.Context) (*Message, error) { return c.read(ctx, true) }
 
-// Await waits until more than n bytes of m have arrived, or all, and returns how many have.
-// Only the end of the connection interrupts it. With a negative n it does not wait.
-func (m *Message) Await(n int) (int, error) {
+func (relayView) Await(m *Message, n int) (int, error) {
 	if m.fetch.start == 0 {
 		return len(m.data), nil
 	}
@@ -84,13 +80,11 @@ func (c *Conn) beginChunk(m *Message, reads []readSegment, inline []byte) error 
 	return nil
 }
 
-// WriteAhead says that the first n bytes of m, a reply from NewMessage, are final. A server then
-// starts to place the data among them. The client takes no notice until m is written.
-func (c *Conn) WriteAhead(m *Message, n int) {
+func (c relayView) WriteAhead(m *Message, n int) {
 	start := m.data[:min(max(n, 0), len(m.data))]
 	xid, _, _ := xdr.Start(start)
 	s := c.server
-	if s == nil || m.owner != c || !m.large.From(c.outgoing()) {
+	if s == nil || m.owner != c.Conn || !m.large.From(c.outgoing()) {
 		return
 	}
 	c.transport.Lock()
@@ -108,7 +102,7 @@ func (c *Conn) WriteAhead(m *Message, n int) {
 	data = data[:min(len(data), x.items[0].Length)]
 
 	s.serving = slices.Delete(s.serving, i, i+1) // so that nobody answers it while we wait for room
-	f := filler{conn: c, from: m, chunk: x.header.writes[0], done: x.placed(m), signal: true}
+	f := filler{conn: c.Conn, from: m, chunk: x.header.writes[0], done: x.placed(m), signal: true}
 	if f.write(data) == nil { // or else WriteMessage meets the error too
 		x.ahead, m.aheadFor, m.placed, m.busyUntil = m, x, len(data), max(m.busyUntil, f.ticket)
 	}

@@ -20,7 +20,7 @@ func TestPropertyMessagesInPieces(t *testing.T) {
 			return
 		}
 		defer client.Close()
-		server := acceptOne(t, ln)
+		server := relayView{acceptOne(t, ln)}
 		some := func() sizes {
 			return sizes{t.IntN(99), 2*minPiece - 2 + t.IntN(prototest.Pick(t.Rand, 5, 1<<19)), t.IntN(99)}
 		}
@@ -35,7 +35,7 @@ func TestPropertyMessagesInPieces(t *testing.T) {
 			return
 		}
 		for have := -1; have < len(call) && err == nil && t.IntN(9) > 0; { // or it is released unfinished
-			have, err = m.Await(have)
+			have, err = server.Await(m, have)
 			if !bytes.Equal(m.Bytes()[:have], call[:have]) {
 				t.Fatalf("the first %d bytes are wrong", have)
 			}

@@ -2,6 +2,7 @@ package rpcrdma
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"net/netip"
 	"os"
@@ -11,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/weft/weft/internal/transport/relayview"
 	"github.com/weft/weft/internal/wire/xdr"
 	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/rdma/auto"
@@ -59,14 +61,16 @@ func rawClient(t testing.TB, p path, opt Options, privateData []byte) (*raw, *Co
 	return r, acceptOne(t, ln)
 }
 
-func rawServer(t testing.TB, opt Options) (*raw, *Conn) {
+func rawServer(t testing.TB, opt Options) (*raw, *Conn) { return dialRawServer(t.Context(), t, opt) }
+
+func dialRawServer(ctx context.Context, t testing.TB, opt Options) (*raw, *Conn) {
 	p := lenient()
 	ln, err := p.providers[0].Listen(t.Context(), rdma.Addr{Port: 1}, rdma.ListenOptions{})
 	must(t, err)
 	defer ln.Close()
 	dialed := make(chan *Conn)
 	go func() {
-		c, _ := (&Dialer{Options: opt, Providers: p.providers}).DialConn(t.Context(), "rdma", ":1")
+		c, _ := (&Dialer{Options: opt, Providers: p.providers}).DialConn(ctx, "rdma", ":1")
 		dialed <- c
 	}()
 	request, err := ln.Next(patient(t))
@@ -141,19 +145,22 @@ func TestAgreeingOnTheLongestMessage(t *testing.T) {
 	} {
 		r, c := rawClient(t, lenient(), Options{MaxMessage: mine}, []byte(plain+addition))
 		asked := len(addition) == 8 && addition[0] != 0
-		if c.MaxMessage() != want || bytes.Contains(r.offer, []byte("weft\x00\x20\x00\x00")) != asked {
-			t.Errorf("%q: the limit is %d, and the answer was %x", addition, c.MaxMessage(), r.offer)
+		if c.opt.MaxMessage != want || bytes.Contains(r.offer, []byte("weft\x00\x20\x00\x00")) != asked {
+			t.Errorf("%q: the limit is %d, and the answer was %x", addition, c.opt.MaxMessage, r.offer)
 		}
 	}
 	p := fakePath(t, rdmatest.FakeConfig{})
-	for agree, want := range map[bool]int{true: mine, false: 2 * mine} {
-		client, _ := p.connect(t, p.listen(t, Options{MaxMessage: mine}), Options{MaxMessage: 2 * mine, AgreeMaxMessage: agree})
-		if client.MaxMessage() != want {
-			t.Errorf("with AgreeMaxMessage %v, the limit is %d", agree, client.MaxMessage())
+	ln, agreeing := p.listen(t, Options{MaxMessage: mine}), relayview.AgreeMaxMessage(t.Context())
+	for ctx, want := range map[context.Context]int{agreeing: mine, t.Context(): 2 * mine} {
+		client, err := (&Dialer{Options: Options{MaxMessage: 2 * mine}, Providers: p.providers}).DialConn(ctx, p.network, ln.Addr().String())
+		must(t, err)
+		defer client.Close()
+		if client.opt.MaxMessage != want {
+			t.Errorf("the limit is %d, want %d", client.opt.MaxMessage, want)
 		}
 	}
-	if _, c := rawServer(t, Options{MaxMessage: mine, AgreeMaxMessage: true}); c.MaxMessage() != defaultMaxMessage {
-		t.Errorf("a server that does not say is taken to carry %d bytes", c.MaxMessage())
+	if _, c := dialRawServer(agreeing, t, Options{MaxMessage: mine}); c.opt.MaxMessage != defaultMaxMessage {
+		t.Errorf("a server that does not say is taken to carry %d bytes", c.opt.MaxMessage)
 	}
 }
 

@@ -46,7 +46,7 @@ func (p *parcel) await(n int) error {
 	return nil
 }
 
-// Await implements smbdirect.Source.
+// Await implements relayview.Source.
 func (p *parcel) Await(n int) (int, error) {
 	err := p.await(n)
 	return p.have, err

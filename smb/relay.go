@@ -7,6 +7,7 @@ import (
 
 	"github.com/weft/weft/internal/gateway"
 	"github.com/weft/weft/internal/transport/mrpool"
+	"github.com/weft/weft/internal/transport/relayview"
 	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/smbdirect"
 )
@@ -14,6 +15,7 @@ import (
 // A relay is what the two kinds of connection have in common.
 type relay struct {
 	rdma     *smbdirect.Conn
+	view     relayview.SMB[*smbdirect.Message] // of rdma
 	tcp      *tcpConn
 	user     mrpool.User
 	accounts *accounts
@@ -29,7 +31,8 @@ type relay struct {
 // init takes a channel that is closed when the client needs no more memory.
 func (r *relay) init(direct *smbdirect.Conn, tcp *tcpConn, a *accounts, done <-chan struct{}) {
 	r.rdma, r.tcp, r.accounts, r.pools = direct, tcp, a, a.pools.Load()
-	r.user = mrpool.User{Endpoint: direct, Memory: direct, Binder: direct.Binder(), Done: done}
+	r.view = relayview.OfSMB(direct).(relayview.SMB[*smbdirect.Message])
+	r.user = mrpool.User{Endpoint: direct, Memory: direct, Binder: r.view.Binder(), Done: done}
 	if domain := direct.Domain(); domain != nil { // a provider with domains knows the hints
 		r.user.Memory, r.user.Hints = domain, rdma.AccessReadTarget|rdma.AccessRelaxed
 	}
@@ -37,7 +40,7 @@ func (r *relay) init(direct *smbdirect.Conn, tcp *tcpConn, a *accounts, done <-c
 
 // fetchRDMA returns the start of the next message, or all of it if that is a compound.
 func (r *relay) fetchRDMA(ctx context.Context) (parcel, error) {
-	m, have, err := r.rdma.ReadStart(ctx)
+	m, have, err := r.view.ReadStart(ctx)
 	if err != nil {
 		return parcel{}, err
 	}
@@ -49,7 +52,7 @@ func (r *relay) fetchRDMA(ctx context.Context) (parcel, error) {
 }
 
 func (r *relay) moreRDMA(ctx context.Context, p parcel) (int, error) {
-	return r.rdma.ReadMore(ctx, p.message)
+	return r.view.ReadMore(ctx, p.message)
 }
 
 // fetchTCP is fetchRDMA for the message of size bytes that is next over TCP.
@@ -80,7 +83,7 @@ func (r *relay) passRDMA(ctx context.Context, p *parcel) error {
 	if p.whole() {
 		return r.rdma.Write(ctx, p.data)
 	}
-	return r.rdma.WriteFrom(ctx, p.data, p)
+	return r.view.WriteFrom(ctx, p.data, p)
 }
 
 // run relays until either side ends, and closes both.

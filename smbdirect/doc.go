@@ -15,9 +15,6 @@
 // and [Listener.Accept] give the same with SMB's TCP framing, so that an SMB client
 // or server written for TCP runs unchanged.
 //
-// A relay can pass a long message on before it is whole, with [Conn.ReadStart],
-// [Conn.ReadMore] and [Conn.WriteFrom].
-//
 // Bulk data moves beside the messages. One side calls [Conn.Register] and sends the
 // region's [Descriptor] in a message. The other calls [Conn.ReadRemote] or
 // [Conn.WriteRemote], and answers. Then the first calls [Conn.Deregister].

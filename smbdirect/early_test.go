@@ -24,9 +24,9 @@ func TestAStalledSourceStillGrantsCredit(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		a, b := pair(t, "rdma", newFake(t, rdmatest.FakeConfig{}), Options{Credits: 4}, Options{Credits: 4})
 		message, source, written := noise(2*earlyStep), make(channelSource), make(chan error)
-		go func() { written <- a.WriteFrom(patient(t), message, source) }()
+		go func() { written <- relayView{a}.WriteFrom(patient(t), message, source) }()
 		source <- earlyStep + defaultFragmentSize
-		m, n, err := b.ReadStart(patient(t))
+		m, n, err := relayView{b}.ReadStart(patient(t))
 		must(t, err)
 		if n < earlyStep || n == len(message) || string(m.Bytes()[:n]) != string(message[:n]) {
 			t.Fatalf("the first %d bytes differ, or are too many or too few", n)
@@ -37,7 +37,7 @@ func TestAStalledSourceStillGrantsCredit(t *testing.T) {
 		}
 		close(source)
 		wantError(t, <-written, io.ErrUnexpectedEOF)
-		if _, err := b.ReadMore(patient(t), m); !errors.Is(err, syscall.ECONNRESET) {
+		if _, err := (relayView{b}).ReadMore(patient(t), m); !errors.Is(err, syscall.ECONNRESET) {
 			t.Errorf("the reader got %v", err)
 		}
 	})

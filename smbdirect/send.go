@@ -8,6 +8,7 @@ import (
 	"syscall"
 
 	"github.com/weft/weft/internal/transport/msgconn"
+	"github.com/weft/weft/internal/transport/relayview"
 )
 
 // probeCredits is the credit that a keepalive requests. In Linux 6.12's cifs,
@@ -18,7 +19,7 @@ const probeCredits = 2 * maxCredits
 // outgoing is the message being sent. Whoever learns of new credit sends more of it.
 type outgoing struct {
 	rest        []byte
-	missing     int      // the end of rest that its Source does not have yet
+	missing     int      // the end of rest that its source does not have yet
 	kept        *Message // a copy of rest, if its writer's context ended
 	owned       bool     // its writer has not yet returned
 	waiting     int      // writers that have not begun
@@ -39,7 +40,7 @@ func (c *Conn) WriteInvalidate(ctx context.Context, message []byte, token uint32
 	return c.transport.Wrap("write", c.write(ctx, message, nil, token, c.caps.SendInvalidate))
 }
 
-func (c *Conn) write(ctx context.Context, message []byte, source Source, token uint32, invalidates bool) error {
+func (c *Conn) write(ctx context.Context, message []byte, source relayview.Source, token uint32, invalidates bool) error {
 	if len(message) == 0 || len(message) > c.limits.SendMessage {
 		return fmt.Errorf("a message of %d bytes, where the peer takes from 1 to %d: %w", len(message), c.limits.SendMessage, syscall.EMSGSIZE)
 	}

@@ -23,10 +23,6 @@ func (c *Conn) Register(buf []byte, access rdma.Access) (rdma.Region, error) {
 // there is usable in ReadRemote and WriteRemote too.
 func (c *Conn) Domain() rdma.Domain { return c.transport.Domain() }
 
-// Binder returns nil unless the connection has memory windows, which grant access to a part of
-// a region far faster than Register does. Give them to Deregister afterwards.
-func (c *Conn) Binder() rdma.WindowBinder { return c.transport.Binder() }
-
 // Deregister ends all access to r. No ReadRemote or WriteRemote may be using it.
 func (c *Conn) Deregister(r rdma.Region) error {
 	return c.transport.Wrap("deregister", c.transport.Deregister(r))

@@ -51,11 +51,3 @@ func (l *Listener) SyscallConn() (syscall.RawConn, error) {
 	l.lent = true
 	return l.layout.holder.SyscallConn()
 }
-
-// SharesPort reports whether another process may listen on the TCP port: through
-// Options.TCPListener, SO_REUSEPORT or a copy of the socket from SyscallConn.
-func (l *Listener) SharesPort() bool {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.lent || l.layout.holder != nil && l.layout.shared()
-}

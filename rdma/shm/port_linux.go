@@ -2,7 +2,6 @@ package shm
 
 import (
 	"bufio"
-	"cmp"
 	"encoding/binary"
 	"encoding/hex"
 	"errors"
@@ -18,20 +17,15 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/weft/weft/rdma/internal/sockdiag"
 )
 
 // A portHolder is the listening TCP socket that an address leads to.
 type portHolder struct {
 	inode uint64
 	user  int
-	bound binding // known only from sock_diag
-}
-
-// A binding is the address that a socket is bound to, but for the port.
-type binding struct {
-	Family    uint8
-	IP        [16]byte
-	Interface uint32
+	bound sockdiag.ID // known only from sock_diag
 }
 
 // openProof returns a handle that identifies a listening socket but can neither
@@ -106,93 +100,32 @@ func searchProc(addr netip.AddrPort) (portHolder, error) {
 	return searchTables(addr, tables...)
 }
 
-// diagRequest is struct nlmsghdr and struct inet_diag_req_v2.
-type diagRequest struct {
-	Header           unix.NlMsghdr
-	Family, Protocol uint8
-	_                [2]byte
-	States           uint32
-	Port             [2]byte
-	SourcePort       uint16
-	IP               [16]byte
-	_                [16]byte
-	Interface        uint32
-	Cookie           uint64
-}
-
-// diagReply is struct inet_diag_msg.
-type diagReply struct {
-	Family, State uint8
-	_             [6]byte
-	IP            [16]byte
-	_             [16]byte
-	Interface     uint32
-	_             [20]byte
-	User, Inode   uint32
-}
-
-const (
-	tcpListen     = 10
-	loopbackIndex = 1 // in every network namespace
-)
+const loopbackIndex = 1 // in every network namespace
 
 // askSockDiag finds the holder of addr. The source port is random, so that dialers are
 // spread over the sockets that share a port, as TCP's are.
 func askSockDiag(addr netip.AddrPort) (portHolder, error) {
-	request := diagRequest{Family: unix.AF_INET, SourcePort: uint16(rand.Uint32())}
-	if addr.Addr().Is6() {
-		request.Family = unix.AF_INET6
-	}
+	id := sockdiag.ID{Local: addr, Remote: netip.AddrPortFrom(netip.Addr{}, uint16(rand.Uint32()))}
 	if addr.Addr().IsLoopback() {
-		request.Interface = loopbackIndex // or a socket bound to that interface is missed
+		id.Interface = loopbackIndex // or a socket bound to that interface is missed
 	}
-	copy(request.IP[:], addr.Addr().AsSlice())
-	holders, err := request.send(addr.Port())
-	if len(holders) == 0 {
-		return portHolder{}, cmp.Or(err, error(unix.ENOENT))
-	}
-	return holders[0], nil
+	s, err := sockdiag.Listener(id)
+	return holderOf(s), err
+}
+
+func holderOf(s sockdiag.Socket) portHolder {
+	return portHolder{inode: uint64(s.Inode), user: int(s.User), bound: s.ID}
 }
 
 // others returns the sockets that share h's address through SO_REUSEPORT.
-func (h portHolder) others(port uint16) []portHolder {
-	request := diagRequest{Header: unix.NlMsghdr{Flags: unix.NLM_F_DUMP}, Family: h.bound.Family}
-	holders, _ := request.send(port) // without sock_diag, none are known
-	return slices.DeleteFunc(holders, func(o portHolder) bool { return o.inode == h.inode || o.user != h.user || o.bound != h.bound })
-}
-
-// send returns the listeners in the kernel's first packet, which has room for dozens.
-func (r diagRequest) send(port uint16) (holders []portHolder, err error) {
-	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, unix.NETLINK_SOCK_DIAG)
-	if err != nil {
-		return nil, err
-	}
-	defer unix.Close(fd)
-
-	r.Header.Len, r.Header.Type, r.Header.Flags = uint32(binary.Size(r)), unix.SOCK_DIAG_BY_FAMILY, r.Header.Flags|unix.NLM_F_REQUEST
-	r.Protocol, r.States, r.Cookie = unix.IPPROTO_TCP, 1<<tcpListen, ^uint64(0)
-	binary.BigEndian.PutUint16(r.Port[:], port)
-	packet, err := binary.Append(make([]byte, 0, 4096), binary.NativeEndian, r)
-	if err != nil {
-		return nil, err
-	}
-	if _, err := unix.Write(fd, packet); err != nil {
-		return nil, err
-	}
-	packet = packet[:cap(packet)]
-	n, err := unix.Read(fd, packet) // the kernel has answered by the time the write returns
-	if err != nil {
-		return nil, err
-	}
-	messages, err := syscall.ParseNetlinkMessage(packet[:n])
-	for _, m := range messages {
-		var reply diagReply
-		if _, err := binary.Decode(m.Data, binary.NativeEndian, &reply); err == nil &&
-			m.Header.Type == unix.SOCK_DIAG_BY_FAMILY && reply.State == tcpListen {
-			holders = append(holders, portHolder{uint64(reply.Inode), int(reply.User), binding{reply.Family, reply.IP, reply.Interface}})
+func (h portHolder) others() (others []portHolder) {
+	sharing, _ := sockdiag.Listeners(h.bound) // without sock_diag, none are known
+	for _, s := range sharing {
+		if o := holderOf(s); o.inode != h.inode && o.user == h.user {
+			others = append(others, o)
 		}
 	}
-	return holders, err
+	return others
 }
 
 // searchTables picks the best listener for addr from files like /proc/net/tcp.
@@ -233,7 +166,7 @@ func searchTables(addr netip.AddrPort, tables ...io.Reader) (portHolder, error) 
 
 func parseListener(line string) (bound netip.AddrPort, holder portHolder, ok bool) {
 	fields := strings.Fields(line)
-	if len(fields) < 10 || fields[3] != fmt.Sprintf("%02X", tcpListen) {
+	if len(fields) < 10 || fields[3] != fmt.Sprintf("%02X", unix.BPF_TCP_LISTEN) {
 		return bound, holder, false
 	}
 	ipText, portText, _ := strings.Cut(fields[1], ":")

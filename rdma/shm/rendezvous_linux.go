@@ -111,7 +111,7 @@ func dialPort(ctx context.Context, addr netip.AddrPort) (*net.UnixConn, portHold
 		return conn, holder, err
 	}
 	// Where sockets share the port, this one's process may be starting or stopping.
-	for _, other := range holder.others(addr.Port()) {
+	for _, other := range holder.others() {
 		if conn, err = dialHolder(ctx, other); !errors.Is(err, unix.ECONNREFUSED) {
 			return conn, other, err
 		}

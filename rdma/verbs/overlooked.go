@@ -2,6 +2,8 @@
 
 package verbs
 
+import "github.com/weft/weft/rdma/internal/sockdiag"
+
 // An overlooked finds a first frame that Soft-iWARP has left in its socket. In Linux 6.12,
 // siw_accept and siw_proc_mpareply install the socket's callback for data without reading what
 // has come already, so that stays unread until more follows. The kernel's NFS and SMB clients
@@ -12,7 +14,7 @@ package verbs
 // MPA Reply (see rejection).
 type overlooked struct {
 	endpoint *endpoint
-	last     tcpQueue
+	last     sockdiag.Socket
 }
 
 // look is the callback of a handshake.Reminder.
@@ -24,8 +26,8 @@ func (o *overlooked) look() (again bool) {
 	if gotMessage {
 		return false
 	}
-	now, err := tcpQueueOf(e.local, e.remote)
-	if err != nil || now.unread == 0 { // the callback is in place by now, so no later frame is missed
+	now, err := sockdiag.Connection(e.local.AddrPort(), e.remote.AddrPort())
+	if err != nil || now.Unread == 0 { // the callback is in place by now, so no later frame is missed
 		return false
 	}
 	if now != o.last { // the driver may be in the middle of reading

@@ -12,6 +12,7 @@ import (
 
 	"github.com/weft/weft/internal/testutil/lab"
 	"github.com/weft/weft/rdma"
+	"github.com/weft/weft/rdma/internal/sockdiag"
 	"github.com/weft/weft/rdma/verbs/internal/ibv"
 )
 
@@ -50,9 +51,8 @@ func TestAFirstFrameThatSoftIWARPOverlooksIsDelivered(t *testing.T) {
 			must(t, e.PostReceive([]rdma.Receive{{Local: to.Slice(0, 4)}}))
 			_, err := io.WriteString(peer, firstSend)
 			must(t, err)
-			want := tcpQueue{arrived: uint64(len(mpaRequest + firstSend)), unread: uint32(len(firstSend))}
-			for ctx, got := bounded(t), (tcpQueue{}); got != want; {
-				got, err = tcpQueueOf(e.local, e.remote)
+			for ctx, got := bounded(t), (sockdiag.Socket{}); int(got.Arrived) != len(mpaRequest+firstSend) || int(got.Unread) != len(firstSend); {
+				got, err = sockdiag.Connection(e.local.AddrPort(), e.remote.AddrPort())
 				must(t, err)
 				must(t, ctx.Err())
 			}

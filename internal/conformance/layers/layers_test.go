@@ -36,7 +36,7 @@ var layers = []layer{
 	{"the choice of provider", []string{"rdma/auto"}},
 	{"what protocols share", []string{
 		"internal/wire/*", "internal/transport/accept", "internal/transport/framed", "internal/transport/mrpool",
-		"internal/transport/progress", "internal/transport/workqueue", "internal/transport/standin",
+		"internal/transport/progress", "internal/transport/workqueue", "internal/transport/standin", "internal/transport/relayview",
 	}},
 	{"engines", []string{"internal/transport/msgconn", "internal/rsocket", "internal/rsocket/datagram"}},
 	{"protocols", []string{".", "rpcrdma", "smbdirect", "beegfs", "valkey", "transfer"}},

@@ -19,7 +19,7 @@ func (q *Queue[C]) Close() error {
 	q.update(func() {
 		again = q.closed
 		if !again {
-			q.closed, drain = true, q.shared
+			q.closed, drain = true, q.shared.Load()
 			q.ended = !drain
 		}
 	})

@@ -10,6 +10,7 @@ import (
 	"net"
 	"os"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -72,6 +73,7 @@ type Queue[C any] struct {
 	order    order
 	deadline timer.Deadline
 	stop     context.CancelFunc
+	shared   atomic.Bool // another process may listen on the port
 
 	mu       sync.Mutex
 	waiting  ring.Queue[waiter[C]]
@@ -79,7 +81,6 @@ type Queue[C any] struct {
 	err      error         // why no more requests will come
 	making   int           // handshakes under way
 	working  int           // goroutines that Close waits for
-	shared   bool          // another process may listen on the port
 	closed   bool          // Close has been called
 	ended    bool          // and nothing more may be accepted
 	observer func(State)
@@ -102,11 +103,9 @@ func Listen[C any](ctx context.Context, network, address string, cfg Config[C]) 
 	}
 	backlog := cmp.Or(cfg.Backlog, rdma.DefaultBacklog)
 	cfg.Options.Backlog = max(backlog, rdma.DefaultBacklog)
-	if tcp, ok := ctx.Value(inheritedKey{}).(*net.TCPListener); ok {
-		cfg.Options.TCPListener = tcp
-	}
 	running, stop := context.WithCancel(context.Background())
 	q := &Queue[C]{cfg: cfg, network: network, gate: admission.NewGate(backlog), stop: stop}
+	q.watchSharing(ctx, &cfg.Options)
 	q.divert, _ = ctx.Value(diverterKey{}).(Diverter)
 	q.deadline.Expired = func() { q.update(func() {}) }
 	if cfg.PlainTCP != nil {
@@ -126,7 +125,7 @@ func Listen[C any](ctx context.Context, network, address string, cfg Config[C]) 
 		return nil, ListenError(network, address, err)
 	}
 	q.addr = addrs.Net(q.requests.Addr())
-	q.update(func() { q.working, q.shared = 1, q.requests.SharesPort() })
+	q.update(func() { q.working = 1 })
 	go q.admit(running)
 	return q, nil
 }

@@ -7,6 +7,7 @@ import (
 	"syscall"
 
 	"github.com/weft/weft/internal/transport/socket"
+	"github.com/weft/weft/rdma"
 )
 
 type inheritedKey struct{}
@@ -16,6 +17,26 @@ func Inherit(ctx context.Context, tcp *net.TCPListener) context.Context {
 	return context.WithValue(ctx, inheritedKey{}, tcp)
 }
 
+// watchSharing passes an inherited socket on, and finds out whether the port is shared
+// through that or through SO_REUSEPORT.
+func (q *Queue[C]) watchSharing(ctx context.Context, opt *rdma.ListenOptions) {
+	opt.TCPListener, _ = ctx.Value(inheritedKey{}).(*net.TCPListener)
+	q.shared.Store(opt.TCPListener != nil)
+	if control := opt.Control; control != nil {
+		opt.Control = func(network, address string, raw syscall.RawConn) error {
+			err := control(network, address, raw)
+			if socket.ReusesPort(rawSocket{raw}) {
+				q.shared.Store(true)
+			}
+			return err
+		}
+	}
+}
+
+type rawSocket struct{ raw syscall.RawConn }
+
+func (s rawSocket) SyscallConn() (syscall.RawConn, error) { return s.raw, nil }
+
 // SyscallConn returns the TCP socket that holds the port, which counts as shared from now on.
 func (q *Queue[C]) SyscallConn() (syscall.RawConn, error) {
 	q.mu.Lock()
@@ -24,7 +45,9 @@ func (q *Queue[C]) SyscallConn() (syscall.RawConn, error) {
 		return nil, q.wrap("file", net.ErrClosed)
 	}
 	raw, err := q.requests.SyscallConn()
-	q.shared = q.shared || err == nil
+	if err == nil {
+		q.shared.Store(true)
+	}
 	return raw, q.wrap("file", err)
 }
 

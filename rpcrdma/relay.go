@@ -2,22 +2,30 @@ package rpcrdma
 
 import (
 	"context"
+	"io"
 
+	"github.com/weft/weft/internal/transport/relayview"
 	"github.com/weft/weft/rdma"
 )
 
-// PeerSeesPort reports whether the server is weft, which tells its program the port that a
-// client comes from. Linux's server takes every client's for a privileged one.
-func (c *Conn) PeerSeesPort() bool {
+// A relayView is what package nfs needs of a Conn beyond its methods. [relayview.RPC] has the contract.
+type relayView struct{ *Conn }
+
+var _ relayview.RPC[*Message] = relayView{}
+
+func init() {
+	relayview.OfRPC = func(conn io.Closer) io.Closer { return relayView{conn.(*Conn)} }
+}
+
+func (c relayView) MaxMessage() int { return c.opt.MaxMessage }
+
+func (c relayView) PeerSeesPort() bool {
 	// The first release has no mark. But it offers invalidation wherever its provider can,
 	// which Linux's svc_rdma_accept never does.
 	return c.theirs.weft || c.theirs.invalidate
 }
 
-// Probe sends the peer something that its program does not see, so that a connection which
-// the peer has given up ends now. A server waits for the answer, if its client serves RDMA
-// Reads. Otherwise Probe may return as soon as it has sent.
-func (c *Conn) Probe(ctx context.Context) error {
+func (c relayView) Probe(ctx context.Context) error {
 	t := c.transport
 	t.Lock()
 	defer t.Unlock()
