@@ -34,6 +34,7 @@ type ListenConfig struct {
 	// Control, if not nil, is called on the TCP socket that holds the port before it is
 	// bound, as in net.ListenConfig. Set SO_REUSEPORT there to share the port with
 	// another process. A socket path and the network "verbs" have no such socket.
+	// ListenPacket calls it on its UDP socket.
 	Control func(network, address string, c syscall.RawConn) error
 
 	// AcceptTCP also lets plain TCP clients in, on the same port. Accept then

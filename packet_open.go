@@ -62,7 +62,7 @@ func (lc *ListenConfig) ListenPacket(ctx context.Context, network, address strin
 		if ip, _ := netip.ParseAddr(host); lc.IPv6Only && o.udp == "udp" && (host == "" || ip == netip.IPv6Unspecified()) {
 			o.udp = "udp6"
 		}
-		udp, err := (&net.ListenConfig{}).ListenPacket(ctx, o.udp, address)
+		udp, err := (&net.ListenConfig{Control: lc.Control}).ListenPacket(ctx, o.udp, address)
 		if err != nil {
 			return nil, err
 		}

@@ -339,6 +339,13 @@ func TestPacketOptionsAreRefusedByName(t *testing.T) {
 	}
 }
 
+func TestListenPacketCallsControl(t *testing.T) {
+	refusal := errors.New("refused by Control")
+	lc := weft.ListenConfig{Control: func(string, string, syscall.RawConn) error { return refusal }}
+	_, err := lc.ListenPacket(t.Context(), "rdma", "127.0.0.1:0")
+	wantError(t, err, refusal)
+}
+
 func TestPacketIPv6OnlyLeavesTheIPv4Port(t *testing.T) {
 	c, err := (&weft.ListenConfig{IPv6Only: true}).ListenPacket(t.Context(), "rdma", ":0")
 	if err != nil {
