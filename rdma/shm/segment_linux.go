@@ -11,6 +11,17 @@ import (
 	"github.com/weft/weft/internal/transport/memfile"
 )
 
+// Go's atomics are sequentially consistent, also between processes. On arm64 they order a
+// plain access only if it comes before an atomic store or after an atomic load, and a copy
+// has no order within itself. So every use of the segment follows one of three patterns:
+//
+//   - One side copies and then stores a word. The other loads the word and then copies.
+//     Records, descriptors, replies, grants and small Writes work so.
+//   - One side finishes copying out and then stores a cursor. The other loads the cursor
+//     and then overwrites. Both rings and the key in use work so.
+//   - Each side stores its own word and then loads the other's, so that at least one sees
+//     the other. Doorbells, waiting for room and Deregister work so.
+
 // The segment is sparse: a page costs memory only once it is touched. A change
 // to its layout needs a new handshake magic.
 const (
