@@ -73,8 +73,8 @@ func (c *Conn) Provider() string {
 	return c.choice.Provider
 }
 
-// Choice also tells why each faster provider was passed over. Only the side that
-// dialed knows that.
+// Choice returns the provider that carries the connection and, on the side that
+// dialed, why each faster one was passed over.
 func (c *Conn) Choice() auto.Choice {
 	if c == nil {
 		return auto.Choice{}

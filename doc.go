@@ -1,5 +1,7 @@
-// Package weft is a net.Conn over RDMA (remote direct memory access) that runs on
-// any machine. Use [Listen] and [Dial] as you would package net's:
+// Package weft provides a net.Conn over RDMA (remote direct memory access), by which
+// a network card copies bytes between two programs without a system call. It also
+// runs on machines that have no such card. Use [Listen] and [Dial] as you would
+// package net's:
 //
 //	// The server
 //	ln, err := weft.Listen("rdma", ":7471")
@@ -13,19 +15,22 @@
 //	transport := &http.Transport{DialContext: (&weft.Dialer{}).DialContext}
 //
 // A provider carries the bytes. The provider "shm" uses shared memory on one Linux
-// host, "verbs" uses an RDMA card, and "iwarp" runs over TCP everywhere else. The
-// verbs provider has run only on software devices, and never on a physical card.
+// host, "verbs" uses an RDMA card, also called a device, and "iwarp" runs over TCP
+// everywhere else. The verbs provider has run only on software devices, and never on
+// a physical card. docs/glossary.md explains the other terms of RDMA.
 //
 // A [Conn] behaves as a *net.TCPConn does, except as docs/differences.md says. Its
-// peer must be weft, or a C program that uses librdmacm's rsocket. While some peers
-// still speak plain TCP, set ListenConfig.AcceptTCP and Dialer.FallbackTCP.
+// peer must be weft, or a C program that uses rsocket, the sockets of the library
+// librdmacm. While some peers still speak plain TCP, set ListenConfig.AcceptTCP and
+// Dialer.FallbackTCP.
 //
 // # Networks and addresses
 //
 // The network "rdma" dials with the fastest provider that reaches the peer, and listens
 // with all of them. So do "tcp", "tcp4" and "tcp6", which lets a [Dialer] stand in for
 // a net.Dialer. The networks "shm", "verbs" and "iwarp" require that provider.
-// [Conn.Choice] tells which one a connection got, and why no faster one.
+// [Conn.Choice] tells which provider a connection got, and why each faster one was
+// passed over.
 //
 // An address is "host:port" as in package net, a socket path such as
 // "/run/app.sock" for processes that share a volume but no network, or
@@ -33,7 +38,7 @@
 //
 // # Beyond net.Conn
 //
-//   - io.Copy to and from a [Conn] uses the transport's own memory.
+//   - io.Copy to and from a [Conn] saves a copy where it can.
 //   - [Conn.WriteBuffers] writes several buffers in one call.
 //   - [Conn.Map] offers a buffer to the peer, whose [Conn.WriteAt] fills it directly.
 //   - The Try methods never wait, and a [Poller] tells an event loop when to call them.
@@ -44,8 +49,8 @@
 //
 // On a connection in constant use, a call polls for some microseconds before it sleeps,
 // which uses more CPU than TCP would. Any other connection sleeps at once. Dialing takes
-// a few times as long as with TCP, so keep connections. Close every connection: that
-// makes sure that the last bytes arrive, and the garbage collector may take long to do it.
+// a few times as long as with TCP, so keep connections open. Call Close on each
+// before the process exits, to be sure that its last bytes arrive.
 //
 // # Errors
 //

@@ -56,6 +56,48 @@ func ExampleDialer() {
 	// Output: 404 Not Found
 }
 
+// A listener can go on serving plain TCP clients while the others move to weft.
+func ExampleListenConfig() {
+	config := weft.ListenConfig{AcceptTCP: true}
+	ln, err := config.Listen(context.Background(), "rdma", "127.0.0.1:0")
+	if err != nil {
+		panic(err)
+	}
+	server := &http.Server{ReadHeaderTimeout: time.Minute, Handler: http.NotFoundHandler()}
+	defer server.Close()
+	go server.Serve(ln) //nolint:errcheck // ends at Close
+
+	response, err := http.Get("http://" + ln.Addr().String()) // over plain TCP
+	if err != nil {
+		panic(err)
+	}
+	defer response.Body.Close()
+	fmt.Println(response.Status)
+	// Output: 404 Not Found
+}
+
+func ExampleConn_Choice() {
+	ln, err := weft.Listen("iwarp", "127.0.0.1:0") // offers only the slowest provider
+	if err != nil {
+		panic(err)
+	}
+	defer ln.Close()
+	conn, err := weft.Dial("rdma", ln.Addr().String())
+	if err != nil {
+		panic(err)
+	}
+	defer conn.Close()
+
+	fmt.Println("using", conn.Provider())
+	for _, skip := range conn.Choice().PassedOver {
+		fmt.Println("passed over", skip.Provider) // skip.Err says why
+	}
+	// Output:
+	// using iwarp
+	// passed over shm
+	// passed over verbs
+}
+
 // connected returns the two ends of a connection.
 func connected(ctx context.Context) (client, server *weft.Conn) {
 	ln, err := weft.Listen("iwarp", "127.0.0.1:0")
@@ -72,24 +114,10 @@ func connected(ctx context.Context) (client, server *weft.Conn) {
 	return client, server
 }
 
-func ExampleConn_Choice() {
-	client, server := connected(context.Background()) // the listener offers only iWARP
-	defer client.Close()
-	defer server.Close()
-
-	fmt.Println("using", client.Provider())
-	for _, skip := range client.Choice().PassedOver {
-		fmt.Println("passed over", skip.Provider) // skip.Err says why
-	}
-	// Output:
-	// using iwarp
-	// passed over shm
-	// passed over verbs
-}
-
-// The stream tells each side when the other has done its part.
+// The owner maps a buffer, and the writer fills it directly. Neither step is announced, so
+// each side then writes a byte to the stream, to tell the other that its step is done.
 func ExampleConn_WriteAt() {
-	writer, owner := connected(context.Background())
+	writer, owner := connected(context.Background()) // the two ends of a connection
 	defer writer.Close()
 	defer owner.Close()
 	signal := make([]byte, 1)
@@ -111,7 +139,7 @@ func ExampleConn_WriteAt() {
 }
 
 func ExamplePoller() {
-	client, server := connected(context.Background())
+	client, server := connected(context.Background()) // the two ends of a connection
 	defer client.Close()
 	defer server.Close()
 
@@ -136,10 +164,11 @@ func ExamplePoller() {
 }
 
 func ExampleWithTrace() {
-	client, server := connected(weft.WithTrace(context.Background(), &weft.Trace{
+	ctx := weft.WithTrace(context.Background(), &weft.Trace{
 		DialDone: func(c *weft.Conn, err error) { fmt.Println("dialed:", c.Provider(), err) },
 		Closed:   func(c *weft.Conn, _ error) { fmt.Println("closed after", c.Stats().BytesWritten, "bytes") },
-	}))
+	})
+	client, server := connected(ctx) // passes ctx to Dialer.DialConn
 	defer server.Close()
 	fmt.Fprint(client, "hello")
 	client.Close()

@@ -39,8 +39,8 @@ type Options struct {
 
 	// MapSlots is how many buffers the peer may offer with [Conn.Map] at once:
 	// 16 by default, at most 32512, and none if negative. Counts over 128 are
-	// rounded up to a multiple of 256. Over 1024, a connection has no pipe, and so
-	// closes as one on a device does.
+	// rounded up to a multiple of 256. Over 1024, a connection behaves as one on
+	// a device does; see docs/differences.md.
 	MapSlots int
 
 	// MaxSegment is the most that one message carries. The default is the size

@@ -1,12 +1,18 @@
-// Package rdma is the seam between RDMA protocols and the providers that carry
-// them. It is shaped like verbs and the RDMA connection manager. A protocol
-// written against it runs over shared memory (package shm), RDMA devices
-// (package verbs) and plain TCP (package iwarp); package auto picks among them.
+// Package rdma holds the interfaces between RDMA protocols and the providers that
+// carry them. They follow verbs, the C interface of RDMA cards. A protocol
+// written on them runs over shared memory (package shm), RDMA devices
+// (package verbs) and plain TCP (package iwarp). Package auto picks among those.
 //
 // Programs that only want a fast net.Conn should use package weft instead.
 //
-// This fetches 4 KiB from a peer, over a connected [Endpoint]. The peer has registered
-// that memory, and has sent its address and key, which make up remote:
+// In RDMA, a program registers memory with an [Endpoint], which is one end of a
+// connection. It then posts [Work], which returns at once, and later collects a
+// [Completion] that says that the work is done. A Send delivers a message into a buffer,
+// called a receive, that the peer has posted. A Write or a Read copies to or from the
+// peer's registered memory, and the peer's program is not told.
+//
+// This Read fetches 4 KiB. The peer has registered that memory, and has sent its
+// address and key, which make up remote:
 //
 //	region, err := ep.Alloc(4096, rdma.AccessReadTarget) // memory that the provider may use
 //	_, err = ep.Post([]rdma.Work{{

@@ -1,6 +1,7 @@
-// Package transfer moves large amounts of memory between processes by one-sided reads and
-// writes. An owner registers a region once and hands out its [Token] by any means. Whoever has
-// the token reads or writes the region, with no action on the owner's part.
+// Package transfer moves large amounts of memory between processes. The owner of some memory makes
+// it a [Region], and hands out the region's [Token] by any means. Whoever has the token reads or
+// writes the region. Such a transfer is called one-sided, because the owner makes no call for it.
+// Each process opens an [Engine], which holds its regions and makes its transfers:
 //
 //	owner, err := transfer.Open(ctx, transfer.Config{Listen: []string{":0"}})
 //	weights, err := owner.Alloc(8<<30, transfer.ReadOnly)

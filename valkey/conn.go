@@ -120,7 +120,7 @@ func (c *Conn) RemoteAddr() net.Addr { return c.path.Remote }
 // Provider returns the name of the provider that carries the connection.
 func (c *Conn) Provider() string { return c.path.Choice.Provider }
 
-// Choice also tells why each faster provider was passed over, on the side that dialed.
+// Choice returns the provider and, on the side that dialed, why each faster one was passed over.
 func (c *Conn) Choice() auto.Choice { return c.path.Choice }
 
 // SetDeadline implements net.Conn. A deadline that passes leaves the connection usable.

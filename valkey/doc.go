@@ -1,5 +1,6 @@
-// Package valkey speaks the RDMA transport of the Valkey server. A [Conn] is a
-// net.Conn that carries RESP as TCP does, so Go's clients take it unchanged:
+// Package valkey speaks the RDMA transport of Valkey, a fork of Redis. A [Conn] is a
+// net.Conn that carries the same requests and replies as TCP does, so a client such as
+// go-redis needs only a different dialer:
 //
 //	client := redis.NewClient(&redis.Options{
 //		Addr:   "cache01:6379",
@@ -18,6 +19,6 @@
 // Errors are *net.OpError values, as in package weft, around syscall.ECONNREFUSED,
 // syscall.ECONNRESET, net.ErrClosed, a context's error or os.ErrDeadlineExceeded. Bad
 // options match [rdma.ErrInvalid], and a peer that broke the rules [rdma.ErrProtocol].
-// A bare io.EOF means that the peer disconnected. The wire has no half-close and no
-// goodbye, so on a device a peer that was killed looks the same.
+// A bare io.EOF means that the peer disconnected. On an RDMA card, a peer that was killed
+// looks the same. The protocol has no half-close.
 package valkey

@@ -15,8 +15,9 @@
 //
 // # Moving one side at a time
 //
-// A [Server] also answers stock gRPC clients, if its listener has AcceptTCP. A [ClientConn] speaks
-// stock gRPC to a server that is not one of these, and [ClientConn.Path] tells which it does.
+// Stock gRPC is the usual kind, on HTTP/2. A [Server] also answers stock clients, if its listener
+// has AcceptTCP. A [ClientConn] falls back to HTTP/2 at a stock server, and [ClientConn.Path] tells
+// whether it has.
 //
 // # What is missing
 //

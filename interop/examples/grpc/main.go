@@ -1,4 +1,6 @@
-// Command grpc runs an unmodified gRPC server and client over weft.
+// Command grpc runs an unmodified gRPC server and client over weft. From the root of the checkout:
+//
+//	go run -C interop ./examples/grpc
 package main
 
 import (
