@@ -83,8 +83,10 @@ func (f *receiver) open(ctx context.Context, in *supervisor.Instance, dir string
 		stored, err := receive(countedConn{conn, gateway.VisitOf(abort)})
 		files.Add(uint64(stored.Files))
 		bytes.Add(uint64(stored.Bytes))
-		in.Log.Info("stored", "client", conn.RemoteAddr().String(),
-			"files", stored.Files, "directories", stored.Directories, "links", stored.Links, "bytes", stored.Bytes)
+		if stored != (filecopy.Summary{}) { // a dry run, for one, stores nothing
+			in.Log.Info("stored", "client", conn.RemoteAddr().String(),
+				"files", stored.Files, "directories", stored.Directories, "links", stored.Links, "bytes", stored.Bytes)
+		}
 		return err
 	}
 	loop.Handle = func(_, abort context.Context, conn net.Conn) error { return serve(abort, conn, store.Receive) }

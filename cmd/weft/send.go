@@ -66,6 +66,8 @@ func (f *sendFlags) send(cmd *cobra.Command, paths []string, address string) err
 	if f.options.Streams > filecopy.MaxStreams {
 		return fmt.Errorf("--streams: want at most %d", filecopy.MaxStreams)
 	}
+	bar := newProgressBar(cmd.ErrOrStderr())
+	f.options.Measure = bar.terminal != nil
 	plan, err := filecopy.NewPlan(cmd.Context(), paths, f.options)
 	if err != nil {
 		return err
@@ -74,7 +76,6 @@ func (f *sendFlags) send(cmd *cobra.Command, paths []string, address string) err
 		result sendResult
 		first  sync.Once
 		start  = time.Now()
-		bar    = newProgressBar(cmd.ErrOrStderr())
 	)
 	dial := func(ctx context.Context) (net.Conn, error) {
 		conn, err := (&weft.Dialer{TypeOfService: uint8(f.tos)}).DialConn(ctx, f.provider.network(), address)
@@ -84,7 +85,10 @@ func (f *sendFlags) send(cmd *cobra.Command, paths []string, address string) err
 		first.Do(func() { result.Provider = conn.Provider() })
 		return secureClient(ctx, conn, config, address)
 	}
-	watch := filecopy.Watcher{Progress: showCopy(bar, plan.Total.Bytes)}
+	var watch filecopy.Watcher
+	if f.options.Measure {
+		watch.Progress = showCopy(bar, plan.Bytes)
+	}
 	if !f.json {
 		watch.Planned = func(name string, differs bool) {
 			bar.clear()
@@ -93,11 +97,11 @@ func (f *sendFlags) send(cmd *cobra.Command, paths []string, address string) err
 	}
 	result.Report, err = plan.Send(cmd.Context(), dial, watch)
 	bar.clear()
-	if err != nil {
-		return err
-	}
 	for _, loss := range result.NotKept {
 		fmt.Fprintln(cmd.ErrOrStderr(), "weft:", loss)
+	}
+	if err != nil {
+		return err
 	}
 	return f.summarize(cmd.OutOrStdout(), result, time.Since(start))
 }

@@ -144,9 +144,9 @@ func TestSendAndReceive(t *testing.T) {
 	once.awaitExit()
 
 	// One sender is all its streams.
-	tree := smallFiles(t, from, 1000)
+	tree := smallFiles(t, from, 2001)
 	once = startDaemon(t, "receive", "--once", "--listen", "127.0.0.1:0", to)
-	wantOutput(t, succeed(t, command(t, "send", "--json", "--streams", "3", "--exclude", "7", tree, once.address())), `"files": 999`, `"streams": 3`)
+	wantOutput(t, succeed(t, command(t, "send", "--json", "--streams", "3", "--exclude", "7", tree, once.address())), `"files": 2000`, `"streams": 3`)
 	once.awaitExit()
 	once = startDaemon(t, "receive", "--once", "--listen", "127.0.0.1:0", to)
 	wantOutput(t, succeed(t, command(t, "send", "--dry-run", tree, once.address())), "send    \"tree/d0/7\"\nWould send")

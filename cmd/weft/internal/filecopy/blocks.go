@@ -14,10 +14,20 @@ const blockSize = 4 << 20
 var sumOfAHole = sync.OnceValue(func() uint64 { return xxhash.Sum64(make([]byte, blockSize)) })
 
 // A summer checksums the blocks of files.
-type summer struct{ buf []byte }
+type summer struct {
+	buf     []byte
+	working func() // if not nil, it is called for each block
+}
+
+func (s *summer) tick() {
+	if s.working != nil {
+		s.working()
+	}
+}
 
 // sum returns the checksum of the block at offset, in a file of that size.
 func (s *summer) sum(f *os.File, offset, size int64) (uint64, error) {
+	s.tick()
 	n := min(size-offset, blockSize)
 	if n == blockSize && nextExtent(f, offset, size).offset >= offset+n {
 		return sumOfAHole(), nil

@@ -56,7 +56,15 @@ func (in *intake) write(b []byte) error {
 
 func (in *intake) say(r reply) error { return in.write(appendMessage(nil, r)) }
 
+// sayBusy keeps the sender from taking long work on files for a stall.
+func (in *intake) sayBusy() {
+	if time.Since(in.spoke) > heartbeat {
+		_ = in.say(reply{Busy: true}) // a failure shows in the next answer
+	}
+}
+
 func (in *intake) receiveBatches(welcome reply) (err error) {
+	in.working = in.sayBusy
 	defer func() { err = cmp.Or(err, in.close()) }()
 	for err = in.say(welcome); err == nil; {
 		var count uint16
@@ -166,9 +174,13 @@ func (in *intake) decide(o *offer) error {
 		if err := in.compare(o); err != nil {
 			return err
 		}
-		if o.alike {
+		switch {
+		case o.start == withdrawn:
+			in.noteWithdrawal(o)
+			return nil
+		case o.alike:
 			o.start = same
-		} else if o.there != nil && !in.Replace {
+		case o.there != nil && !in.Replace:
 			o.start = differs
 		}
 	}
@@ -176,8 +188,11 @@ func (in *intake) decide(o *offer) error {
 }
 
 func (in *intake) compare(o *offer) error {
+	if o.compare == 0 {
+		return nil
+	}
 	var whole *os.File
-	if o.alike && o.compare > 0 {
+	if o.alike {
 		var err error
 		if whole, err = in.open(o.name); err == nil {
 			defer whole.Close()
@@ -189,9 +204,6 @@ func (in *intake) compare(o *offer) error {
 	}
 	for offset := int64(0); offset < o.compare; offset += blockSize {
 		want, err := readUint64(in.in)
-		if err == nil && time.Since(in.spoke) > heartbeat {
-			err = in.say(reply{Busy: true})
-		}
 		if err != nil {
 			return err
 		}
@@ -206,38 +218,66 @@ func (in *intake) compare(o *offer) error {
 			o.start += blockSize
 		}
 	}
-	return nil
+	verdict, err := in.in.ReadByte()
+	if verdict != sumsHold {
+		o.start = withdrawn
+	}
+	return cutShort(err)
 }
 
 // take stores a file, or brings one that is there up to date.
-func (in *intake) take(o *offer) error {
-	fill := func(f *os.File) error { return in.receiveFile(f, o) }
+func (in *intake) take(o *offer) (err error) {
 	switch {
 	case o.Kind != kindFile:
 		in.stored.count(&o.entry, o.start)
 		return nil
-	case o.start == differs:
+	case o.start == differs || o.start == withdrawn:
 		return nil
 	case o.start == same:
 		in.stored.count(&o.entry, same)
 		return in.keep(o)
 	case o.partial != nil:
-		return in.storeLarge(o, fill)
+		err = in.storeLarge(o, func(f *os.File) error {
+			w := newWriteBehind(f)
+			err := in.receiveFile(f, o, func(x extent, sum *xxhash.Digest) error { return w.copy(unbuffered{in}, x, sum) })
+			return cmp.Or(w.close(), err)
+		})
+	default:
+		err = in.storeSmall(&o.entry, func(f *os.File) error {
+			return in.receiveFile(f, o, func(x extent, sum *xxhash.Digest) error { return in.copyTo(f, x, sum) })
+		})
 	}
-	return in.storeSmall(&o.entry, fill)
+	if errors.Is(err, errWithdrawn) {
+		in.noteWithdrawal(o)
+		return nil
+	}
+	return err
 }
 
-func (in *intake) receiveFile(f *os.File, o *offer) error {
+// unbuffered reads what the intake's buffer holds, and then past it.
+type unbuffered struct{ *intake }
+
+func (u unbuffered) Read(p []byte) (int, error) {
+	if u.in.Buffered() > 0 {
+		return u.in.Read(p)
+	}
+	return u.intake.Read(p)
+}
+
+// receiveFile has write take the bytes of each extent.
+func (in *intake) receiveFile(f *os.File, o *offer, write func(extent, *xxhash.Digest) error) error {
 	sum := xxhash.New()
 	for end := o.start; ; {
 		x, err := readExtent(in.in)
 		switch {
 		case err != nil:
 			return err
+		case x == withdrawal:
+			return errWithdrawn
 		case x.offset < end || x.offset > o.Size || x.size < 0 || x.size > o.Size-x.offset:
 			return errMalformed
 		case x.size > 0:
-			if err := in.copyTo(f, x, sum); err != nil {
+			if err := write(x, sum); err != nil {
 				return err
 			}
 			end = x.end()

@@ -3,6 +3,7 @@ package filecopy
 import (
 	"cmp"
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
@@ -28,6 +29,7 @@ type link struct {
 	nonce   [nonceSize]byte
 	greeted chan struct{}
 	replies chan reply
+	busy    chan struct{} // the receiver is at work
 	ended   chan struct{}
 	err     error // once ended is closed; nil if the receiver has confirmed
 }
@@ -36,7 +38,7 @@ func newLink(ctx context.Context, conn net.Conn) *link {
 	ctx, stop := context.WithCancel(ctx)
 	l := &link{
 		conn: conn, out: make([]byte, 0, bufferSize), stop: stop,
-		greeted: make(chan struct{}), replies: make(chan reply, 1), ended: make(chan struct{}),
+		greeted: make(chan struct{}), replies: make(chan reply, 1), busy: make(chan struct{}, 1), ended: make(chan struct{}),
 	}
 	go func() {
 		keep := context.AfterFunc(ctx, func() { relay.Reset(conn) })
@@ -77,6 +79,13 @@ func (l *link) read(ctx context.Context) error {
 			return silence{err}
 		case r.Failure != "":
 			return refusal(r.Failure)
+		case r.Busy: // we may be waiting for room to write, or for an answer
+			_ = l.conn.SetWriteDeadline(time.Now().Add(stallTimeout)) // a failure shows in the write
+			select {
+			case l.busy <- struct{}{}:
+			default:
+			}
+			continue
 		}
 		select {
 		case l.replies <- r:
@@ -126,36 +135,58 @@ func (l *link) ask() (reply, error) {
 		return reply{}, err
 	}
 	for {
-		var r reply
 		select {
-		case r = <-l.replies:
+		case r := <-l.replies:
+			return r, nil
 		case <-l.ended:
 			if len(l.replies) == 0 {
-				return r, cmp.Or(l.err, errMalformedMessage)
+				return reply{}, cmp.Or(l.err, errMalformedMessage)
 			}
-			r = <-l.replies
+			return <-l.replies, nil
+		case <-l.busy:
 		case <-time.After(stallTimeout):
-			return r, errStalled
-		}
-		if !r.Busy {
-			return r, nil
+			return reply{}, errStalled
 		}
 	}
 }
 
-// copy writes an extent of f, and tells did of each piece.
-func (l *link) copy(f *os.File, x extent, sum *xxhash.Digest, did func(bytes int64)) error {
-	for x.size > 0 {
-		if len(l.out) > bufferSize/2 {
-			if err := l.flush(); err != nil {
-				return err
-			}
+// await receives from c, and meanwhile keeps the receiver from taking the stream for stalled.
+func await[T any](l *link, c <-chan T) (value T, ok bool, err error) {
+	for err == nil {
+		select {
+		case value, ok = <-c:
+			return value, ok, nil
+		case <-l.ended:
+			err = cmp.Or(l.err, errMalformedMessage)
+		case <-time.After(heartbeat):
+			l.out = binary.BigEndian.AppendUint16(l.out, stillHere)
+			err = l.flush()
 		}
-		piece := l.out[len(l.out):][:min(x.size, int64(cap(l.out)-len(l.out)))]
-		if _, err := f.ReadAt(piece, x.offset); err == io.EOF {
-			return changed(f.Name())
-		} else if err != nil {
+	}
+	return value, false, err
+}
+
+// room returns space for up to n bytes at the end of l.out.
+func (l *link) room(n int64) ([]byte, error) {
+	if len(l.out) > bufferSize/2 {
+		if err := l.flush(); err != nil {
+			return nil, err
+		}
+	}
+	return l.out[len(l.out):][:min(n, int64(cap(l.out)-len(l.out)))], nil
+}
+
+// copy writes an extent of f, which is the file of e, and tells did of each piece.
+func (l *link) copy(e *entry, f *os.File, x extent, sum *xxhash.Digest, did func(bytes int64)) error {
+	for x.size > 0 {
+		piece, err := l.room(x.size)
+		if err != nil {
 			return err
+		}
+		if _, err := f.ReadAt(piece, x.offset); err == io.EOF {
+			return unreadable(e, errChanged)
+		} else if err != nil {
+			return unreadable(e, err)
 		}
 		_, _ = sum.Write(piece) // never fails
 		n := int64(len(piece))
@@ -165,21 +196,15 @@ func (l *link) copy(f *os.File, x extent, sum *xxhash.Digest, did func(bytes int
 	return nil
 }
 
-func changed(path string) error { return fmt.Errorf("%q changed while it was being sent", path) }
-
-// reading calls use with the file of e, and fails if that is not as e says by the end.
-func reading(e *entry, use func(*os.File) error) error {
-	f, err := os.OpenFile(e.path, os.O_RDONLY|noWait, 0)
-	if err != nil {
-		return err
+// pad writes zeros in place of bytes that were promised.
+func (l *link) pad(n int64) error {
+	for n > 0 {
+		piece, err := l.room(n)
+		if err != nil {
+			return err
+		}
+		clear(piece)
+		l.out, n = l.out[:len(l.out)+len(piece)], n-int64(len(piece))
 	}
-	defer f.Close()
-	if err := use(f); err != nil {
-		return err
-	}
-	info, err := f.Stat()
-	if err == nil && (info.Size() != e.Size || !info.ModTime().Equal(e.modified())) {
-		return changed(e.path)
-	}
-	return err
+	return nil
 }

@@ -60,8 +60,13 @@ func (s *store) describe(e *entry, f *os.File, base string) error {
 	if err := s.setAttributes(e, f); err != nil {
 		return err
 	}
-	modeErr, timeErr := f.Chmod(fileMode(mode)), setTime(dir, base, e.modified())
+	var modeErr error
+	timeErr := setTime(dir, base, e.modified())
 	info, err := f.Stat()
+	if err == nil && wireMode(info.Mode()) != mode {
+		modeErr = f.Chmod(fileMode(mode))
+		info, err = f.Stat()
+	}
 	if err != nil {
 		return err
 	}

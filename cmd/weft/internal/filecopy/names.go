@@ -62,7 +62,7 @@ func (s *store) seal(o *offer) error {
 		return err
 	}
 	defer inside.Close()
-	sweep(inside, true)
+	sweep(inside, !s.unfinished.Load())
 	f, err := inside.Open(".")
 	if err != nil {
 		return err
@@ -150,6 +150,9 @@ func (s *store) place(o *offer, create func(dir *directory, base string) error) 
 	return err
 }
 
+// hardLink is a variable for tests, which have no file system that lacks them.
+var hardLink = (*os.Root).Link
+
 func (in *intake) makeHardLink(o *offer) error {
 	if !in.mayLinkTo(o.target) { // the first name differs
 		o.start = differs
@@ -176,7 +179,7 @@ func (in *intake) makeHardLink(o *offer) error {
 	}
 	var unlinked error
 	if err := in.place(o, func(dir *directory, base string) error {
-		unlinked = in.Root.Link(target, filepath.FromSlash(dir.name+base))
+		unlinked = hardLink(in.Root, target, filepath.FromSlash(dir.name+base))
 		return unlinked
 	}); unlinked == nil {
 		return err
@@ -187,8 +190,19 @@ func (in *intake) makeHardLink(o *offer) error {
 		return err
 	}
 	defer from.Close()
-	return in.storeSmall(&o.entry, func(f *os.File) error {
-		_, err := io.Copy(f, from)
-		return err
-	})
+	return in.storeSmall(&o.entry, func(f *os.File) error { return in.duplicate(f, from, first.Size()) })
+}
+
+// duplicate copies a file with its holes.
+func (s *store) duplicate(to, from *os.File, size int64) error {
+	for x := nextExtent(from, 0, size); x.size > 0; x = nextExtent(from, x.end(), size) {
+		for offset := x.offset; offset < x.end(); offset += blockSize {
+			s.tick()
+			n := min(x.end()-offset, blockSize)
+			if _, err := io.CopyN(io.NewOffsetWriter(to, offset), io.NewSectionReader(from, offset, n), n); err != nil {
+				return err
+			}
+		}
+	}
+	return to.Truncate(size)
 }

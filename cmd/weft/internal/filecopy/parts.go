@@ -45,6 +45,8 @@ func isPart(base, suffix string) bool {
 	return prefixed && suffixed && len(letters) == partLetters && strings.Trim(letters, "ABCDEFGHIJKLMNOPQRSTUVWXYZ234567") == ""
 }
 
+func isLeftover(base string) bool { return isPart(base, partSuffix) || isPart(base, partialSuffix) }
+
 // A claim is a stream's right to the partial of one name.
 type claim struct {
 	conn     net.Conn
@@ -120,7 +122,7 @@ func openPartial(dir *os.Root, part string) (f *os.File, size int64, err error) 
 				return nil, 0, errBusy
 			}
 			named, _ = dir.Lstat(part) // the lock's last holder may have given it its name
-			if info, err := f.Stat(); err == nil && os.SameFile(info, named) && isOursAlone(info) {
+			if info, err := f.Stat(); err == nil && os.SameFile(info, named) && isOursAlone(statusOf(info), os.Geteuid(), onNFS(f)) {
 				return f, info.Size(), nil
 			}
 			f.Close()
@@ -130,6 +132,12 @@ func openPartial(dir *os.Root, part string) (f *os.File, size int64, err error) 
 		err = nil
 	}
 	return nil, 0, err
+}
+
+// isOursAlone reports whether only a receiver that runs as user can have made a file, or can reach it by another name.
+func isOursAlone(has status, user int, onNFS bool) bool {
+	const nobody = 65534 // whom NFS makes of root
+	return !keepsAll || has.links == 1 && (int(has.uid) == user || onNFS && user == 0 && has.uid == nobody)
 }
 
 func (p *partial) release() {

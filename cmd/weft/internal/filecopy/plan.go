@@ -1,40 +1,42 @@
 package filecopy
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
+	"iter"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
-
-	"github.com/bmatcuk/doublestar/v4"
 )
 
 // Options say what to send, and how.
 type Options struct {
-	// Exclude has patterns as rsync's are: one matches the end of a name, or with a leading
+	// Exclude has rsync's patterns: one matches the end of a name, or with a leading
 	// slash all of it. One with a trailing slash matches only directories.
 	Exclude []string
 
 	Owners, Attributes bool
 	Quick              bool // a file of the same size and time counts as the same, unread
 	DryRun             bool
-	Streams            int // the most; small copies use fewer
+	Streams            int  // the most; small copies use fewer
+	Measure            bool // find Plan.Bytes, which takes one more look at every file
 }
 
 // A Plan is the paths to send. Links inside a tree are sent as links; one that is
 // named itself is followed.
 type Plan struct {
-	Total Summary
+	Bytes int64 // of all files, if Options.Measure is set
 
 	options     Options
 	roots       []entry // the paths that were named
 	directories []entry // parents first
-	batches     int     // about
+	exclusions  []exclusion
 	lost        losses
 }
 
@@ -42,11 +44,6 @@ type Plan struct {
 func NewPlan(ctx context.Context, paths []string, options Options) (*Plan, error) {
 	if (options.Owners || options.Attributes) && !keepsAll {
 		return nil, errors.New("owners and extended attributes can be sent only from Linux")
-	}
-	for _, pattern := range options.Exclude {
-		if !doublestar.ValidatePattern(pattern) || strings.Trim(pattern, "/") == "" {
-			return nil, fmt.Errorf("--exclude: %q is not a pattern", pattern)
-		}
 	}
 	p, taken := &Plan{options: options}, make(map[string]string)
 	for _, path := range paths {
@@ -59,22 +56,33 @@ func NewPlan(ctx context.Context, paths []string, options Options) (*Plan, error
 		}
 		taken[e.name], p.roots = path, append(p.roots, e)
 	}
+	for _, pattern := range options.Exclude {
+		x, err := newExclusion(pattern)
+		if err = cmp.Or(err, p.checkAnchor(pattern, paths)); err != nil {
+			return nil, err
+		}
+		p.exclusions = append(p.exclusions, x)
+	}
+	empty := true
 	err := p.walk(true, func(e entry) error {
-		p.Total.count(&e, 0)
-		if e.Kind == kindDirectory {
+		if empty = false; e.Kind == kindDirectory {
 			p.directories = append(p.directories, e)
-		} else if e.large() {
-			p.batches++
+		} else if e.Kind == kindFile {
+			p.Bytes += e.Size
 		}
 		if ctx.Err() != nil {
 			return errors.New("interrupted before anything was sent")
 		}
 		return nil
+	}, func(e *entry, err error) error {
+		if errors.Is(err, fs.ErrNotExist) { // it has gone since it was listed
+			return nil
+		}
+		return unreadable(e, err)
 	})
-	if err == nil && p.Total == (Summary{}) {
+	if err == nil && empty {
 		err = errors.New("there is nothing to send, since all is excluded")
 	}
-	p.batches += (p.Total.Files + p.Total.Links) / usualBatch
 	return p, err
 }
 
@@ -91,20 +99,10 @@ func rootAt(path string) (e entry, err error) {
 	return e, err
 }
 
-func (p *Plan) excludes(name string, isDir bool) bool {
-	return slices.ContainsFunc(p.options.Exclude, func(pattern string) bool {
-		pattern, onlyDirs := strings.CutSuffix(pattern, "/")
-		pattern, anchored := strings.CutPrefix(pattern, "/")
-		if !anchored {
-			pattern = "**/" + pattern
-		}
-		return (isDir || !onlyDirs) && doublestar.MatchUnvalidated(pattern, name)
-	})
-}
-
-// walk visits the roots and what is in p.directories, to which visit may add. Only the first walk visits
-// directories. The plan keeps no list of files, so that its size does not depend on their number.
-func (p *Plan) walk(first bool, visit func(entry) error) error {
+// walk visits the roots and what is in p.directories, to which visit may add, and tells miss of what it
+// cannot look at. Only the first walk visits directories, and it may pass over files. The plan keeps
+// no list of files, so that its size does not depend on their number.
+func (p *Plan) walk(first bool, visit func(entry) error, miss func(*entry, error) error) error {
 	names := make(map[fileID]string) // the first of each file that has several
 	look := func(e entry) error {
 		info, err := os.Lstat(e.path)
@@ -112,19 +110,22 @@ func (p *Plan) walk(first bool, visit func(entry) error) error {
 			if p.excludes(e.name, false) {
 				return nil
 			}
-			return err
+			return miss(&e, err)
 		}
 		if p.excludes(e.name, info.IsDir()) || info.IsDir() && !first {
 			return nil
 		}
-		if base := filepath.Base(e.name); isPart(base, partSuffix) || isPart(base, partialSuffix) {
+		if isLeftover(filepath.Base(e.name)) {
 			if first {
 				p.lost.note("all", e.name, errors.New("it is left from a copy that broke off"))
 			}
 			return nil
 		}
 		if err := p.describe(&e, info, names); err != nil {
-			return err
+			return miss(&e, err)
+		}
+		if first && e.Kind == kindLink && statusOf(info).links > 1 {
+			p.lost.note("the other names", e.name, errors.New("each name of a symbolic link arrives as a link of its own"))
 		}
 		return visit(e)
 	}
@@ -135,12 +136,15 @@ func (p *Plan) walk(first bool, visit func(entry) error) error {
 	}
 	for i := 0; i < len(p.directories); i++ { //nolint:intrange // it grows
 		dir := p.directories[i]
-		children, err := os.ReadDir(dir.path)
-		if err != nil {
-			return err
-		}
-		for _, child := range children {
-			if err := look(entry{name: dir.name + "/" + child.Name(), path: filepath.Join(dir.path, child.Name())}); err != nil {
+		for child, err := range children(dir.path) {
+			switch {
+			case err != nil:
+				err = miss(&dir, err)
+			case first && !p.options.Measure && child.Type().IsRegular() && !isLeftover(child.Name()):
+			default:
+				err = look(entry{name: dir.name + "/" + child.Name(), path: filepath.Join(dir.path, child.Name())})
+			}
+			if err != nil {
 				return err
 			}
 		}
@@ -148,9 +152,33 @@ func (p *Plan) walk(first bool, visit func(entry) error) error {
 	return nil
 }
 
+// children lists a directory in sorted runs, since all of a huge one would fill the memory.
+func children(path string) iter.Seq2[fs.DirEntry, error] {
+	const run = 16 << 10
+	return func(yield func(fs.DirEntry, error) bool) {
+		dir, err := os.OpenFile(path, os.O_RDONLY|noWait, 0)
+		if err == nil {
+			defer dir.Close()
+		}
+		for err == nil {
+			var list []fs.DirEntry
+			list, err = dir.ReadDir(run)
+			slices.SortFunc(list, func(a, b fs.DirEntry) int { return strings.Compare(a.Name(), b.Name()) })
+			for _, child := range list {
+				if !yield(child, nil) {
+					return
+				}
+			}
+		}
+		if err != io.EOF {
+			yield(nil, err)
+		}
+	}
+}
+
 func (p *Plan) describe(e *entry, info fs.FileInfo, names map[fileID]string) (err error) {
 	if len(e.name) > maxName {
-		return fmt.Errorf("the name %q is longer than %d bytes", e.name, maxName)
+		return fmt.Errorf("its name is longer than %d bytes", maxName)
 	}
 	more := statusOf(info)
 	e.Mode, e.UID, e.GID = wireMode(info.Mode()), more.uid, more.gid
@@ -165,7 +193,7 @@ func (p *Plan) describe(e *entry, info fs.FileInfo, names map[fileID]string) (er
 		e.target, err = os.Readlink(e.path)
 		return err
 	default:
-		return fmt.Errorf("%q is not a file, a directory or a link; leave it out with --exclude", e.path)
+		return errors.New("it is not a file, a directory or a link; leave it out with --exclude")
 	}
 	if e.Linked {
 		e.target = names[more.id]
@@ -180,10 +208,10 @@ func (p *Plan) describe(e *entry, info fs.FileInfo, names map[fileID]string) (er
 	}
 	list, err := attributesOf(e.path)
 	if err != nil {
-		return fmt.Errorf("reading the extended attributes of %q: %w", e.path, err)
+		return fmt.Errorf("reading its extended attributes: %w", err)
 	}
 	if text, _ := json.Marshal(list); len(text) > maxAttributes { // bytes always encode
-		return fmt.Errorf("the extended attributes of %q are too large", e.path)
+		return errors.New("its extended attributes are too large")
 	} else if len(list) > 0 {
 		e.attributes = string(text)
 	}

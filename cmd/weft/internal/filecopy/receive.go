@@ -11,6 +11,7 @@ import (
 	"net"
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -36,7 +37,8 @@ const maxLinked = 1 << 22
 // A session is what the streams of one copy share.
 type session struct {
 	hello
-	lost losses
+	lost       losses
+	unfinished atomic.Bool // a large file was withdrawn, and the next copy may continue it
 
 	mu        sync.Mutex
 	streams   int                 // is guarded by the Receiver's
@@ -167,6 +169,15 @@ func (s *session) noteAnswer(o *offer) error {
 		s.linked[maphash.String(s.seed, o.name)] = struct{}{}
 	}
 	return nil
+}
+
+func (s *session) noteWithdrawal(o *offer) {
+	if o.large() {
+		s.unfinished.Store(true)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.linked, maphash.String(s.seed, o.name))
 }
 
 func (s *session) mayLinkTo(name string) bool {

@@ -25,7 +25,7 @@ func (s *Summary) count(e *entry, start int64) {
 	switch {
 	case e.Kind == kindDirectory:
 		s.Directories++
-	case e.Kind == kindSeal || start == differs:
+	case e.Kind == kindSeal || start == differs || start == withdrawn:
 	case start == same:
 		s.Skipped++
 	case e.Kind == kindFile:

@@ -2,20 +2,18 @@ package filecopy
 
 import (
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"net"
 	"slices"
 	"sync"
-	"time"
 
 	"github.com/weft/weft/internal/wait/chans"
 )
 
 // A Watcher hears how a copy goes, from one goroutine at a time. Either function may be nil.
 type Watcher struct {
-	// Progress gets how many bytes of the Plan's total are dealt with, and a name that is on its way.
+	// Progress gets how many bytes of Plan.Bytes are dealt with, and a name that is on its way.
 	Progress func(done int64, name string)
 
 	// Planned gets, in a dry run, each name that would be sent, or that differs and would fail the copy.
@@ -34,10 +32,11 @@ type sending struct {
 	*Plan
 	dial func(context.Context) (net.Conn, error)
 
-	mu     sync.Mutex // guards the rest
-	watch  Watcher
-	report Report
-	done   int64
+	mu      sync.Mutex // guards the rest
+	watch   Watcher
+	report  Report
+	done    int64
+	omitted omissions
 }
 
 // Send returns nil once the receiver has confirmed everything.
@@ -62,7 +61,7 @@ func (p *Plan) Send(ctx context.Context, dial func(context.Context) (net.Conn, e
 	case silent && l.written < buffered:
 		err = fmt.Errorf("%w (does its --allow name this host, and does it want --cert?)", err)
 	}
-	return s.report, err
+	return s.report, s.omitted.explain(err)
 }
 
 func (s *sending) run(ctx context.Context, l *link) error {
@@ -80,22 +79,31 @@ func (s *sending) run(ctx context.Context, l *link) error {
 		return err
 	}
 	main := &stream{sending: s, link: l}
-	if err := main.offerAll(s.directories); err != nil {
+	if err := main.offerAll(slices.Values(s.directories)); err != nil {
 		return err
 	}
-	last, err := s.spread(ctx, main, welcome.Token)
+	hardLinks, err := s.spread(ctx, main, welcome.Token)
 	if err != nil {
 		return err
 	}
-	for _, e := range slices.Backward(s.directories) { // a sealed one may be closed to us
-		e.Kind = kindSeal
-		last = append(last, e)
+	hardLinks = slices.DeleteFunc(hardLinks, func(e entry) bool { return s.omitted.linked[e.target] && s.omit(&e, s.omitted.first) })
+	if err := main.offerAll(slices.Values(hardLinks)); err != nil {
+		return err
 	}
-	if err := main.offerAll(last); err != nil {
+	if err := main.offerAll(s.seals); err != nil {
 		return err
 	}
 	s.report.NotKept, err = main.end()
 	return err
+}
+
+// seals yields children first, since a sealed directory may be closed to the receiver.
+func (s *sending) seals(yield func(entry) bool) {
+	for _, e := range slices.Backward(s.directories) {
+		if e.Kind = kindSeal; !yield(e) {
+			return
+		}
+	}
 }
 
 // spread sends the files and symbolic links on all streams, and returns the hard links.
@@ -110,7 +118,11 @@ func (s *sending) spread(ctx context.Context, main *stream, token string) (hardL
 	)
 	others.Go(func() {
 		defer close(batches)
+		emitted := 0
 		b := batcher{emit: func(batch []entry) error {
+			if emitted++; emitted > 1 && emitted <= s.options.Streams {
+				others.Go(func() { s.join(ctx, fail, token, batches) })
+			}
 			select {
 			case batches <- batch:
 				return nil
@@ -121,30 +133,22 @@ func (s *sending) spread(ctx context.Context, main *stream, token string) (hardL
 		if err := b.finish(s.walk(false, func(e entry) error {
 			if e.Kind == kindHardLink {
 				hardLinks = append(hardLinks, e)
-				return nil
+				return ctx.Err()
 			}
 			return b.add(e)
+		}, func(e *entry, err error) error {
+			s.omit(e, unreadable(e, err))
+			return nil
 		})); err != nil {
 			fail(err)
 		}
 	})
-	for range min(s.options.Streams, s.batches) - 1 {
-		others.Go(func() { s.join(ctx, fail, token, batches) })
-	}
 	go func() {
 		others.Wait()
 		close(idle)
 	}()
-	err = main.offerEach(batches)
-	for err == nil && !chans.Closed(idle) {
-		select {
-		case <-idle:
-		case <-main.ended:
-			_, err = main.ask()
-		case <-time.After(heartbeat):
-			main.out = binary.BigEndian.AppendUint16(main.out, stillHere)
-			err = main.flush()
-		}
+	if err = main.offerEach(batches); err == nil {
+		_, _, err = await(main.link, idle)
 	}
 	if err != nil {
 		fail(err)

@@ -12,8 +12,9 @@ import (
 
 // Small files wait under other names until one sync has served them all.
 const (
-	maxPending = 16 << 10
-	maxWait    = 2 * time.Second
+	maxPending     = 16 << 10
+	maxPendingText = 2 << 20 // of their names
+	maxWait        = 2 * time.Second
 )
 
 // A store puts one stream's entries in the directory.
@@ -24,6 +25,7 @@ type store struct {
 	here    *directory
 	disk    *syncer // of the file system that is being written
 	pending []pending
+	text    int // the size of their names
 	due     time.Time
 	stored  Summary
 	atRoot  bool // it has had files that are in no directory of the copy
@@ -104,6 +106,9 @@ func (s *store) look(o *offer) error {
 	switch {
 	case errors.Is(err, fs.ErrNotExist) && (dir != nil || s.DryRun):
 		return nil
+	case errors.Is(err, fs.ErrPermission) && s.DryRun: // a real copy would first open a directory that it has sealed
+		s.lost.note("a comparison", o.name, errors.New("a dry run cannot look into a directory that is closed to the receiver"))
+		return nil
 	case err == nil && o.there.IsDir() != (o.Kind == kindDirectory || o.Kind == kindSeal):
 		return errors.New("it exists already, and only one of the two is a directory")
 	}
@@ -124,8 +129,11 @@ func (s *store) storeSmall(e *entry, fill func(*os.File) error) error {
 	if err != nil {
 		return err
 	}
-	part := newPartName()
-	f, err := dir.OpenFile(part, os.O_WRONLY|os.O_CREATE|os.O_EXCL|noWait, 0o600)
+	part, mode := newPartName(), fs.FileMode(0o600)
+	if !s.Owners && e.attributes == "" { // nothing has to come before the mode, and this mostly saves setting it
+		mode = fileMode(s.allowedMode(e)).Perm()
+	}
+	f, err := dir.OpenFile(part, os.O_WRONLY|os.O_CREATE|os.O_EXCL|noWait, mode)
 	if err != nil {
 		return err
 	}
@@ -142,10 +150,10 @@ func (s *store) storeSmall(e *entry, fill func(*os.File) error) error {
 		return err
 	}
 	if len(s.pending) == 0 {
-		s.due = time.Now().Add(maxWait)
+		s.due, s.text = time.Now().Add(maxWait), 0
 	}
-	s.pending = append(s.pending, pending{e.name, part, e.Size})
-	if len(s.pending) < maxPending {
+	s.pending, s.text = append(s.pending, pending{e.name, part, e.Size}), s.text+len(e.name)
+	if len(s.pending) < maxPending && s.text < maxPendingText {
 		return nil
 	}
 	return s.commit()

@@ -3,6 +3,7 @@ package filecopy
 import (
 	"cmp"
 	"encoding/binary"
+	"iter"
 	"os"
 	"path"
 
@@ -47,11 +48,12 @@ type stream struct {
 	*sending
 	*link
 	summer
+	summed int64 // bytes whose checksums are not yet written
 }
 
-func (s *stream) offerAll(entries []entry) error {
+func (s *stream) offerAll(entries iter.Seq[entry]) error {
 	b := batcher{emit: s.offer}
-	for _, e := range entries {
+	for e := range entries {
 		if err := b.add(e); err != nil {
 			return err
 		}
@@ -60,12 +62,15 @@ func (s *stream) offerAll(entries []entry) error {
 }
 
 func (s *stream) offerEach(batches <-chan []entry) error {
-	for batch := range batches {
+	for {
+		batch, more, err := await(s.link, batches)
+		if !more {
+			return err
+		}
 		if err := s.offer(batch); err != nil {
 			return err
 		}
 	}
-	return nil
 }
 
 func (s *stream) offer(batch []entry) error {
@@ -102,68 +107,106 @@ func (s *stream) sendSums(batch []entry, sizes []int64) error {
 		if e.Kind != kindFile || size < 0 || size > e.Size {
 			return errMalformedMessage
 		}
-		if err := reading(e, func(f *os.File) error {
-			for offset := int64(0); offset < size; offset += blockSize {
-				sum, err := s.sum(f, offset, e.Size)
-				s.out = binary.BigEndian.AppendUint64(s.out, sum)
-				if err == nil && size > blockSize {
-					err = s.flush() // so that both ends read at once
-				}
-				if err != nil {
-					return err
-				}
-				s.advance(e, 0)
-			}
-			return nil
-		}); err != nil {
+		if err := s.sendSumsOf(e, size); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// send acts on the receiver's answer to e.
-func (s *stream) send(e *entry, start int64) error {
-	if start < differs || start > e.Size {
-		return errMalformedMessage
+func (s *stream) sendSumsOf(e *entry, size int64) error {
+	owed := (size + blockSize - 1) / blockSize
+	err := reading(e, func(f *os.File) error {
+		for offset := int64(0); offset < size; offset += blockSize {
+			sum, err := s.sum(f, offset, e.Size)
+			if err != nil {
+				return unreadable(e, err)
+			}
+			s.out, owed = binary.BigEndian.AppendUint64(s.out, sum), owed-1
+			if s.summed += min(e.Size-offset, blockSize); s.summed >= blockSize { // so that both ends read at once
+				s.summed = 0
+				if err := s.flush(); err != nil {
+					return err
+				}
+			}
+			s.advance(e, 0)
+		}
+		return nil
+	})
+	verdict := byte(sumsHold)
+	if s.omit(e, err) {
+		verdict, err = sumsVoid, s.pad(8*owed)
 	}
+	s.out = append(s.out, verdict)
+	return err
+}
+
+// send acts on the receiver's answer to e.
+func (s *stream) send(e *entry, start int64) (err error) {
 	switch {
+	case start < withdrawn || start > e.Size:
+		return errMalformedMessage
 	case e.Kind != kindFile:
 	case start < 0 || s.options.DryRun:
 		s.advance(e, e.Size)
 	default:
-		if err := s.sendFile(e, start); err != nil {
+		if start, err = s.sendFile(e, start); err != nil {
 			return err
 		}
 	}
 	s.locked(func() {
 		s.report.count(e, start)
-		if s.options.DryRun && s.watch.Planned != nil && start != same {
+		if s.options.DryRun && s.watch.Planned != nil && start != same && start != withdrawn {
 			s.watch.Planned(e.name, start == differs)
 		}
 	})
 	return nil
 }
 
-func (s *stream) sendFile(e *entry, start int64) error {
-	sum, counted := xxhash.New(), int64(0)
+// sendFile returns start, or withdrawn.
+func (s *stream) sendFile(e *entry, start int64) (int64, error) {
+	var (
+		sum            = xxhash.New()
+		done, promised int64 // offsets
+	)
+	did := func(n int64) {
+		done += n
+		s.advance(e, n)
+	}
 	err := reading(e, func(f *os.File) error {
-		for x := (extent{start, e.Size - start}); ; x = (extent{x.end(), e.Size - x.end()}) {
-			if e.sparse {
-				x = nextExtent(f, x.offset, e.Size)
+		for data := (extent{start, 0}); ; {
+			if data.size == 0 {
+				if data.size = e.Size - data.offset; e.sparse {
+					data = nextExtent(f, data.offset, e.Size)
+				}
 			}
-			s.advance(e, x.offset-counted)
-			s.out, counted = x.append(s.out), x.end()
-			if x.size == 0 {
+			if data.offset > done {
+				did(data.offset - done)
+			}
+			if data.size == 0 {
 				return nil
 			}
-			if err := s.copy(f, x, sum, func(n int64) { s.advance(e, n) }); err != nil {
+			// A block at a time, so that a file which changes is given up soon.
+			x := extent{data.offset, min(data.size, blockSize)}
+			if x.size == blockSize {
+				if err := unchanged(e, f); err != nil {
+					return err
+				}
+			}
+			s.out, promised, data = x.append(s.out), x.end(), extent{x.end(), data.size - x.size}
+			if err := s.copy(e, f, x, sum, did); err != nil {
 				return err
 			}
 		}
 	})
-	s.out = binary.BigEndian.AppendUint64(s.out, sum.Sum64()) // it is never written after a failure
-	return err
+	if !s.omit(e, err) {
+		s.out = binary.BigEndian.AppendUint64(extent{e.Size, 0}.append(s.out), sum.Sum64()) // it is never written after a failure
+		return start, err
+	}
+	err = s.pad(promised - done)
+	s.out = withdrawal.append(s.out)
+	did(e.Size - done)
+	return withdrawn, err
 }
 
 // end returns once all that this stream has sent is synced.

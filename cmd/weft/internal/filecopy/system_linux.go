@@ -36,12 +36,6 @@ func statusOf(info fs.FileInfo) status {
 	}
 }
 
-func isOursAlone(info fs.FileInfo) bool {
-	const nobody = 65534 // whom NFS makes of root
-	has, user := statusOf(info), os.Geteuid()
-	return has.links == 1 && (int(has.uid) == user || user == 0 && has.uid == nobody)
-}
-
 // nextExtent returns the first bytes from offset on that are not a hole. At the end its size is 0.
 func nextExtent(f *os.File, offset, size int64) extent {
 	start, err := f.Seek(offset, unix.SEEK_DATA)
@@ -73,13 +67,20 @@ func renameToNew(dir *directory, from, to string) error {
 	return err
 }
 
-// syncsWhole knows the file systems on which syncfs is as good as an fsync of every file. On FUSE, for one, it is not.
-func syncsWhole(f *os.File) bool {
+// systemOf returns the magic number of a file's file system, or 0.
+func systemOf(f *os.File) uint32 {
 	var system unix.Statfs_t
 	if unix.Fstatfs(int(f.Fd()), &system) != nil {
-		return false
+		return 0
 	}
-	switch uint32(system.Type) {
+	return uint32(system.Type)
+}
+
+func onNFS(f *os.File) bool { return systemOf(f) == unix.NFS_SUPER_MAGIC }
+
+// syncsWhole knows the file systems on which syncfs is as good as an fsync of every file. On FUSE, for one, it is not.
+func syncsWhole(f *os.File) bool {
+	switch systemOf(f) {
 	case unix.EXT4_SUPER_MAGIC, unix.XFS_SUPER_MAGIC, unix.BTRFS_SUPER_MAGIC, unix.F2FS_SUPER_MAGIC, unix.TMPFS_MAGIC, unix.OVERLAYFS_SUPER_MAGIC:
 		return true
 	}

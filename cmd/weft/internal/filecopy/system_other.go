@@ -18,7 +18,7 @@ const (
 )
 
 func statusOf(fs.FileInfo) status                      { return status{} }
-func isOursAlone(fs.FileInfo) bool                     { return true }
+func onNFS(*os.File) bool                              { return false }
 func nextExtent(_ *os.File, offset, size int64) extent { return extent{offset, size - offset} }
 func setTime(dir *directory, base string, t time.Time) error {
 	return dir.Chtimes(base, time.Time{}, t)

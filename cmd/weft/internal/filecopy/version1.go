@@ -3,6 +3,7 @@ package filecopy
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"io"
@@ -90,13 +91,17 @@ func (s *sending) tryVersion1(l *link) error {
 	var lost losses
 	l.trying, l.out = true, append(l.out, magic1...)
 	err := s.sendVersion1(l, &lost)
-	if err == nil {
+	patience := stallTimeout
+	if err != nil { // version 2 may get past it
+		patience = handshakeTimeout
+	}
+	if l.written > 0 {
 		select {
 		case <-l.greeted:
 		case <-l.ended:
-			err = l.err
-		case <-time.After(stallTimeout):
-			err = errStalled
+			err = cmp.Or(err, l.err)
+		case <-time.After(patience):
+			err = cmp.Or(err, errStalled)
 		}
 	}
 	if !chans.Closed(l.greeted) {
@@ -146,7 +151,7 @@ func (s *sending) sendVersion1(l *link, lost *losses) error {
 			return err
 		}
 	}
-	if err := s.walk(false, send); err != nil {
+	if err := s.walk(false, send, unreadable); err != nil {
 		return err
 	}
 	l.out = header1{}.append(l.out, "")
@@ -159,7 +164,7 @@ func (s *sending) sendBody1(l *link, e *entry) (err error) {
 		l.out = binary.BigEndian.AppendUint64(append(l.out, e.target...), xxhash.Sum64String(e.target))
 	case kindFile:
 		sum := xxhash.New()
-		err = reading(e, func(f *os.File) error { return l.copy(f, extent{0, e.Size}, sum, func(n int64) { s.advance(e, n) }) })
+		err = reading(e, func(f *os.File) error { return l.copy(e, f, extent{0, e.Size}, sum, func(n int64) { s.advance(e, n) }) })
 		l.out = binary.BigEndian.AppendUint64(l.out, sum.Sum64())
 	default:
 	}

@@ -61,13 +61,25 @@ type reply struct {
 
 // These are in place of a start.
 const (
-	same    = -1 // the receiver has it
-	differs = -2 // it has something else under that name, and may not replace that
+	same      = -1 // the receiver has it
+	differs   = -2 // it has something else under that name, and may not replace that
+	withdrawn = -3 // the sender has said that its checksums are void
+)
+
+// One of these bytes follows the checksums of each file.
+const (
+	sumsHold = iota
+	sumsVoid
 )
 
 // An extent is followed by its bytes. A file is extents in order, between which are holes, then one
-// of size 0, and the XXH64 of all the bytes.
+// of size 0, and the XXH64 of all the bytes. Or it ends early, with a withdrawal and no checksum.
 type extent struct{ offset, size int64 }
+
+var (
+	withdrawal   = extent{withdrawn, 0}
+	errWithdrawn = errors.New("the sender could not read it")
+)
 
 func (x extent) end() int64 { return x.offset + x.size }
 

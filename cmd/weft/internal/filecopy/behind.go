@@ -1,0 +1,78 @@
+package filecopy
+
+import (
+	"io"
+	"os"
+	"sync"
+
+	"github.com/cespare/xxhash/v2"
+)
+
+const (
+	behindBuffers = 4
+	behindSize    = 512 << 10
+)
+
+var behindMemory = sync.Pool{New: func() any { return new([behindBuffers][behindSize]byte) }}
+
+// A writeBehind writes a large file while its next bytes are received and summed. The kernel lets
+// only one thread write to a file's cache at a time, so that thread should do nothing else.
+type writeBehind struct {
+	memory *[behindBuffers][behindSize]byte
+	free   chan []byte
+	full   chan piece
+	ended  chan struct{}
+	err    error // once ended is closed
+}
+
+type piece struct {
+	data   []byte
+	offset int64
+}
+
+func newWriteBehind(f *os.File) *writeBehind {
+	w := &writeBehind{
+		memory: behindMemory.Get().(*[behindBuffers][behindSize]byte),
+		free:   make(chan []byte, behindBuffers), full: make(chan piece, behindBuffers), ended: make(chan struct{}),
+	}
+	for i := range w.memory {
+		w.free <- w.memory[i][:]
+	}
+	go func() {
+		defer close(w.ended)
+		for p := range w.full {
+			if _, w.err = f.WriteAt(p.data, p.offset); w.err != nil {
+				return
+			}
+			w.free <- p.data[:behindSize]
+		}
+	}()
+	return w
+}
+
+// copy reads the bytes of x from r, and has them written.
+func (w *writeBehind) copy(r io.Reader, x extent, sum *xxhash.Digest) error {
+	for x.size > 0 {
+		select {
+		case <-w.ended:
+			return w.err
+		case buf := <-w.free:
+			n, err := io.ReadFull(r, buf[:min(x.size, behindSize)])
+			_, _ = sum.Write(buf[:n]) // never fails
+			w.full <- piece{buf[:n], x.offset}
+			if err != nil {
+				return cutShort(err)
+			}
+			x = extent{x.offset + int64(n), x.size - int64(n)}
+		}
+	}
+	return nil
+}
+
+// close returns once nothing more will be written.
+func (w *writeBehind) close() error {
+	close(w.full)
+	<-w.ended
+	behindMemory.Put(w.memory)
+	return w.err
+}
