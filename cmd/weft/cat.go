@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -8,7 +9,6 @@ import (
 	"math"
 	"net"
 	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
 
@@ -68,18 +68,20 @@ the end of the input it disconnects once the server has been idle for 250 ms.`,
 				return err
 			}
 			fmt.Fprintln(report, "connected to", conn.RemoteAddr(), "over", conn.Choice())
-			if err := cat(cmd.Context(), conn, cmd.InOrStdin(), cmd.OutOrStdout(), untilEOF); err != nil {
+			in := &input{source: cmd.InOrStdin()}
+			if err := cat(cmd.Context(), conn, in, cmd.OutOrStdout(), untilEOF); err != nil {
 				relay.Reset(conn) // so that the peer does not take what it has for the whole
 				return err
 			}
-			return closeDelivered(cmd.Context(), conn)
+			err = closeDelivered(cmd.Context(), conn)
+			return cmp.Or(err, in.loss())
 		},
 	}
 	provider.register(cmd)
 	tos.register(cmd)
 	cmd.Flags().BoolVarP(&listen, "listen", "l", false, "wait at ADDR for one connection, from anyone")
 	cmd.Flags().BoolVarP(&verbose, "verbose", "v", false, "say on standard error where it listens, and which provider it got")
-	cmd.Flags().BoolVar(&untilEOF, "until-eof", false, "end at the peer's end of file, even if standard input has more")
+	cmd.Flags().BoolVar(&untilEOF, "until-eof", false, "end at the peer's end of file, once standard input is sent or idle")
 	return cmd
 }
 
@@ -101,10 +103,10 @@ func closeDelivered(ctx context.Context, conn *weft.Conn) error {
 }
 
 // cat leaves goroutines behind, as a read of standard input cannot be interrupted.
-func cat(ctx context.Context, conn *weft.Conn, in io.Reader, out io.Writer, untilEOF bool) error {
+func cat(ctx context.Context, conn *weft.Conn, in *input, out io.Writer, untilEOF bool) error {
 	sent, received := make(chan error, 1), make(chan error, 1)
 	go func() {
-		_, err := conn.ReadFrom(in)
+		_, err := conn.ReadFrom(in.reader())
 		if err == nil {
 			err = conn.CloseWrite()
 		}
@@ -125,20 +127,14 @@ func cat(ctx context.Context, conn *weft.Conn, in io.Reader, out io.Writer, unti
 	}()
 	select {
 	case err := <-received:
-		if err != nil || untilEOF {
+		if err != nil {
 			return err
 		}
 	case <-ctx.Done():
 		return errInterrupted
 	}
-	// Nothing more can be sent. Input that was waiting fails at once; a terminal that
-	// nobody types at is no failure.
-	select {
-	case err := <-sent:
-		return err
-	case <-time.After(100 * time.Millisecond):
-		return nil
-	}
+	// Input that is waiting is sent, or fails if the peer has gone. A terminal that nobody types at is no failure.
+	return in.finish(ctx, sent)
 }
 
 func awaitHangUp(ctx context.Context, conn *weft.Conn) error {

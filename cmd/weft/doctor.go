@@ -113,6 +113,9 @@ func formatReports(reports []doctor.Report) string {
 		if r.Works {
 			verdict, finding = "works", "note"
 		}
+		if len(r.Trials) == 1 && r.Trials[0].HungUp {
+			verdict = "connects, but is not proved with data"
+		}
 		fmt.Fprintf(&b, "%-6s %s\n", r.Provider, verdict)
 		for _, t := range r.Trials {
 			where := strings.TrimSuffix(t.Address+" on "+t.Device, " on ")

@@ -69,6 +69,27 @@ func TestCatEndsAtThePeersEndOfFile(t *testing.T) {
 	wantOutput(t, succeed(t, cat), "all")
 }
 
+func TestCatSendsItsInputAfterThePeersEndOfFile(t *testing.T) {
+	const size = 32 << 20 // more than the connection holds
+	ln, err := weft.Listen("rdma", "127.0.0.1:0")
+	noError(t, err)
+	defer ln.Close()
+	file, err := os.Create(t.TempDir() + "/input")
+	noError(t, errors.Join(err, file.Truncate(size)))
+	defer file.Close()
+	cat := command(t, "cat", "--until-eof", ln.Addr().String())
+	cat.Stdin = file
+	output, err := cat.StdoutPipe()
+	noError(t, errors.Join(err, cat.Start()))
+	c, err := ln.AcceptConn(t.Context())
+	noError(t, errors.Join(err, c.CloseWrite()))
+	_, err = io.ReadAll(output) // so it has seen the end of file
+	got, readErr := io.Copy(io.Discard, c)
+	if err := errors.Join(err, readErr, c.Close(), cat.Wait()); got != size || err != nil {
+		t.Errorf("%d bytes came, and %v", got, err)
+	}
+}
+
 func TestUsersShareMemoryOnRequest(t *testing.T) {
 	if os.Geteuid() != 0 {
 		t.Skip("needs root, to be two users")

@@ -69,6 +69,11 @@ func TestDoctor(t *testing.T) {
 	}
 }
 
+func TestDoctorSaysWhatAHangUpProves(t *testing.T) {
+	hungUp := doctor.Report{Provider: "shm", Works: true, Trials: []doctor.Trial{{Address: "server:1", HungUp: true}}}
+	wantOutput(t, []byte(formatReports([]doctor.Report{hungUp})), "shm    connects, but is not proved")
+}
+
 func TestCat(t *testing.T) {
 	question, answer := make([]byte, 3<<20), make([]byte, 1<<20)
 	_, _ = rand.Read(question) // never fails
@@ -150,6 +155,9 @@ func TestSendAndReceive(t *testing.T) {
 	once.awaitExit()
 	once = startDaemon(t, "receive", "--once", "--listen", "127.0.0.1:0", to)
 	wantOutput(t, succeed(t, command(t, "send", "--dry-run", tree, once.address())), "send    \"tree/d0/7\"\nWould send")
+	if next := once.await(`msg=(stored|"client left")`); next == "stored" {
+		t.Error("the receiver logs a dry run as stored")
+	}
 	once.awaitExit()
 }
 

@@ -19,6 +19,9 @@ const (
 	answerSize = len(mark) + 8 + 4
 	lentSize   = 256 << 10
 
+	// stranger is the private data with which a doctor is rejected whose host is not allowed.
+	stranger = mark + " not allowed"
+
 	maxVisitors = 4
 	visitTime   = time.Minute
 )
@@ -35,12 +38,18 @@ func NewAnswerer(allow func() []netip.Prefix, log *slog.Logger) *Answerer {
 	return &Answerer{allow: allow, log: log, visitors: make(chan struct{}, maxVisitors)}
 }
 
-// Answer serves request to its end if it is a doctor's that may come in now.
+// Answer serves a doctor's request to its end, or tells it that its host is not allowed.
 // Any other is left to the listener's protocol.
 func (a *Answerer) Answer(ctx context.Context, request rdma.Request) (taken bool) {
 	peer := addrs.Net(request.RemoteAddr())
-	if !rsocket.Marked(request, mark) || addrs.Admit(a.allow(), peer) != nil {
+	if !rsocket.Marked(request, mark) {
 		return false
+	}
+	log := a.log.With("client", peer.String(), "provider", request.Provider())
+	if err := addrs.Admit(a.allow(), peer); err != nil {
+		log.Warn("doctor refused", "error", err)
+		_ = request.Reject([]byte(stranger)) // the dialer may have left already
+		return true
 	}
 	select {
 	case a.visitors <- struct{}{}:
@@ -50,7 +59,6 @@ func (a *Answerer) Answer(ctx context.Context, request rdma.Request) (taken bool
 	}
 	ctx, cancel := context.WithTimeout(ctx, visitTime)
 	defer cancel()
-	log := a.log.With("client", peer.String(), "provider", request.Provider())
 	if err := lend(ctx, request); err != nil {
 		log.Warn("doctor not answered", "error", err)
 	} else {

@@ -50,6 +50,9 @@ type Trial struct {
 	Sent     int `json:"sent_bytes,omitempty"`
 	Received int `json:"received_bytes,omitempty"`
 	MTU      int `json:"mtu,omitempty"`
+
+	// HungUp says that the listener ended the connection before the transfers were done.
+	HungUp bool `json:"hung_up,omitempty"`
 }
 
 func (r *Report) record(t Trial, err error) {

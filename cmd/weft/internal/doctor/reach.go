@@ -59,6 +59,9 @@ func (v *visit) run(ctx context.Context, dialer auto.Dialer, provider string) Re
 	dialer.Config = rdma.Config{SendQueue: 8, ReceiveQueue: 32}
 	ep, _, err := dialer.Dial(dialing, provider, v.Address, v.connect)
 	if err != nil {
+		if reject, ok := errors.AsType[*rdma.RejectError](err); ok && bytes.HasPrefix(reject.PrivateData, []byte(stranger)) {
+			r.Findings = []Finding{{"a weft daemon answers there, but does not allow this host", "name this host in its --allow; its log has the address that it saw"}}
+		}
 		r.record(v.Trial, err)
 		return r
 	}
@@ -73,8 +76,8 @@ func (v *visit) run(ctx context.Context, dialer auto.Dialer, provider string) Re
 	case stalled:
 		v.explain(&f, lost)
 	case v.answered:
-	case err != nil: // as a daemon does to a stranger, and any program may
-		err = nil
+	case err != nil: // as an older daemon does to a stranger, and any program may
+		err, v.HungUp = nil, true
 		f.add("if it is a weft daemon, name this host in its --allow", "the listener hung up before the path could be tried with data")
 	default:
 		f.add("try a weft daemon of this version, such as weft receive, that names this host in --allow",

@@ -114,8 +114,29 @@ func TestWhatVanishesIsNamed(t *testing.T) {
 	} {
 		v := &visit{Trial: Trial{Address: listen(t, c.answerer).Addr().String()}, patience: time.Minute}
 		r := v.run(t.Context(), auto.Dialer{Providers: []rdma.Provider{c.path}}, "iwarp")
-		if r.Works != c.works || len(r.Findings) != 1 || !strings.Contains(r.Findings[0].Cause, c.want) {
+		if r.Works != c.works || r.Trials[0].HungUp != c.works || len(r.Findings) != 1 || !strings.Contains(r.Findings[0].Cause, c.want) {
 			t.Errorf("got %+v, want %q", r, c.want)
+		}
+	}
+}
+
+// fromAfar is a request that seems to come from another host.
+type fromAfar struct{ rdma.Request }
+
+func (fromAfar) RemoteAddr() rdma.Addr { return rdma.Addr{IP: netip.MustParseAddr("192.0.2.17")} }
+
+func TestAStrangerIsToldTheCure(t *testing.T) {
+	a := newAnswerer()
+	ctx := accept.Divert(t.Context(), func(ctx context.Context, r rdma.Request) bool { return a.Answer(ctx, fromAfar{r}) })
+	ln, err := new(weft.ListenConfig).Listen(ctx, "rdma", "127.0.0.1:0")
+	prototest.Must(t, err)
+	defer ln.Close()
+	for _, provider := range []string{"iwarp", "shm"} {
+		if provider == "shm" && runtime.GOOS != "linux" {
+			continue
+		}
+		if r := This().Reach(t.Context(), provider, ln.Addr().String()); r.Works || len(r.Findings) != 1 || !strings.Contains(r.Findings[0].Cure, "--allow") {
+			t.Errorf("got %+v", r)
 		}
 	}
 }
@@ -147,8 +168,8 @@ func TestWhomAnAnswererServes(t *testing.T) {
 			t.Fatal("a doctor that is allowed was not served")
 		}
 	}
-	if a.Answer(t.Context(), knock{from: "192.0.2.17", hello: hello}) || a.Answer(t.Context(), knock{from: "192.0.2.1", hello: hello[:len(hello)-1]}) {
-		t.Error("a stranger or an ordinary client was served")
+	if a.Answer(t.Context(), knock{from: "192.0.2.1", hello: hello[:len(hello)-1]}) {
+		t.Error("an ordinary client was served")
 	}
 	for range maxVisitors {
 		a.visitors <- struct{}{}

@@ -15,6 +15,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/cespare/xxhash/v2"
 	"golang.org/x/sys/unix"
 )
 
@@ -169,5 +170,38 @@ func TestLookingOverATreeCanBeInterrupted(t *testing.T) {
 	interrupt()
 	if _, err := NewPlan(ctx, []string{t.TempDir()}, Options{}); !strings.Contains(fmt.Sprint(err), "interrupted") {
 		t.Errorf("got %v", err)
+	}
+}
+
+func TestWhosePartialIsContinued(t *testing.T) {
+	const root, user, nobody = 0, 1000, 65534
+	for _, c := range []struct {
+		has         status
+		receiver    int
+		onNFS, ours bool
+	}{
+		{status{links: 1, uid: user}, user, false, true},
+		{status{links: 2, uid: user}, user, false, false},
+		{status{links: 1, uid: user}, root, true, false},
+		{status{links: 1, uid: nobody}, root, true, true},
+		{status{links: 1, uid: nobody}, root, false, false},
+		{status{links: 1, uid: nobody}, user, true, false},
+	} {
+		if isOursAlone(c.has, c.receiver, c.onNFS) != c.ours {
+			t.Errorf("%+v: got the opposite", c)
+		}
+	}
+}
+
+func TestAFailedWriteEndsALargeFile(t *testing.T) {
+	readOnly, err := os.Open(tree{"f": ""}.create(t, tempDir(t)) + "/f")
+	must(t, err)
+	defer readOnly.Close()
+	for _, size := range []int64{1, large} { // it fails after the last read, or before
+		w := newWriteBehind(readOnly)
+		err := w.copy(bytes.NewReader(make([]byte, size)), extent{0, size}, xxhash.New())
+		if closeErr := w.close(); !errors.Is(closeErr, syscall.EBADF) || size == large && err == nil {
+			t.Errorf("%d bytes: got %v and %v", size, err, closeErr)
+		}
 	}
 }

@@ -203,3 +203,33 @@ func TestWhatCannotBeSentIsKnownBeforehand(t *testing.T) {
 		}
 	}
 }
+
+func TestAHardLinkThatFailsBecomesACopy(t *testing.T) {
+	defer func(was func(*os.Root, string, string) error) { hardLink = was }(hardLink)
+	hardLink = func(*os.Root, string, string) error { return syscall.EMLINK }
+	from, to := tree{"d": "dir", "d/a": "one"}.create(t, tempDir(t)), tempDir(t)
+	must(t, errors.Join(os.Truncate(from+"/d/a", large), os.Link(from+"/d/a", from+"/d/b")))
+	c := (&trial{receive: receiverIn(t, to, false).Receive}).run(t.Context(), t, from+"/d")
+	must(t, errors.Join(c.sendErr, c.receiveErr))
+	c.wantLosses(t, "the hard link d/b")
+	data := "one" + strings.Repeat("\x00", large-3)
+	tree{"d": "dir", "d/a": data, "d/b": data}.check(t, to)
+	if !statusOf(stat(t, to+"/d/b")).sparse {
+		t.Error("the copy has lost its hole")
+	}
+}
+
+func TestASymbolicLinksOtherNamesAreReported(t *testing.T) {
+	from := tree{"d": "dir", "d/a": "-> x"}.create(t, tempDir(t))
+	must(t, os.Link(from+"/d/a", from+"/d/b"))
+	copyWith(t, receiverIn(t, tempDir(t), true), Options{}, from+"/d").wantLosses(t, "the other names d/a")
+}
+
+func TestThePlanMeasuresOnRequest(t *testing.T) {
+	from := tree{"d": "dir", "d/a": "one", "d/b": "three"}.create(t, tempDir(t))
+	must(t, os.Link(from+"/d/a", from+"/d/c"))
+	plan, err := NewPlan(t.Context(), []string{from + "/d"}, Options{Measure: true})
+	if must(t, err); plan.Bytes != 8 {
+		t.Errorf("it found %d bytes", plan.Bytes)
+	}
+}

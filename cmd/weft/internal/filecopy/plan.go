@@ -152,9 +152,10 @@ func (p *Plan) walk(first bool, visit func(entry) error, miss func(*entry, error
 	return nil
 }
 
+const listRun = 16 << 10
+
 // children lists a directory in sorted runs, since all of a huge one would fill the memory.
 func children(path string) iter.Seq2[fs.DirEntry, error] {
-	const run = 16 << 10
 	return func(yield func(fs.DirEntry, error) bool) {
 		dir, err := os.OpenFile(path, os.O_RDONLY|noWait, 0)
 		if err == nil {
@@ -162,7 +163,7 @@ func children(path string) iter.Seq2[fs.DirEntry, error] {
 		}
 		for err == nil {
 			var list []fs.DirEntry
-			list, err = dir.ReadDir(run)
+			list, err = dir.ReadDir(listRun)
 			slices.SortFunc(list, func(a, b fs.DirEntry) int { return strings.Compare(a.Name(), b.Name()) })
 			for _, child := range list {
 				if !yield(child, nil) {
