@@ -178,6 +178,13 @@ func (l *link) room(n int64) ([]byte, error) {
 
 // copy writes an extent of f, which is the file of e, and tells did of each piece.
 func (l *link) copy(e *entry, f *os.File, x extent, sum *xxhash.Digest, did func(bytes int64)) error {
+	// A long extent starts the buffer. On AMD the kernel copies four times slower to a place
+	// that is just ahead of the source within a page, as one that follows a header is.
+	if x.size >= bufferSize && len(l.out) > 0 {
+		if err := l.flush(); err != nil {
+			return err
+		}
+	}
 	for x.size > 0 {
 		piece, err := l.room(x.size)
 		if err != nil {
