@@ -43,7 +43,9 @@ func TestACopyGoesOnWithoutAFileThatChanges(t *testing.T) {
 		} {
 			for _, there := range []tree{{"d": "dir"}, {"d": "dir", "d/log": data}} {
 				from, to := tree{"d": "dir", "d/a": "a", "d/log": data, "d/z": "z"}.create(t, tempDir(t)), there.create(t, tempDir(t))
-				must(t, os.Link(from+"/d/log", from+"/d/log2"))
+				if len(data) < large { // a large one ends its batch, and its second name might be seen after the change
+					must(t, os.Link(from+"/d/log", from+"/d/log2"))
+				}
 				c := afterOffer(receiverIn(t, to, false), "d/log", func() {
 					if err := change(from + "/d/log"); err != nil {
 						t.Error(err)
@@ -53,12 +55,9 @@ func TestACopyGoesOnWithoutAFileThatChanges(t *testing.T) {
 				if text := c.sendErr.Error(); !strings.Contains(text, "/d/log\"") || c.report.Files != 2 {
 					t.Errorf("%s: got %s, and %+v", how, text, c.report)
 				}
-				if _, err := os.Stat(to + "/d/log"); how == "gone" { // its second name may have become the first
-					_ = os.Remove(to + "/d/log2")
-				} else if err != nil && len(data) == large {
+				if there["d/log"] == "" && len(data) == large {
 					must(t, os.Remove(to+"/d/"+partialName("log"))) // it is kept for the next copy
 				}
-				_ = os.Remove(to + "/d/" + partialName("log"))
 				there["d/a"], there["d/z"] = "a", "z"
 				there.check(t, to)
 			}
