@@ -1,6 +1,7 @@
 package weftgrpc_test
 
 import (
+	"bytes"
 	"context"
 	"crypto/ed25519"
 	"crypto/rand"
@@ -9,6 +10,7 @@ import (
 	"crypto/x509/pkix"
 	"encoding/json"
 	"fmt"
+	"io"
 	"net"
 	"slices"
 	"testing"
@@ -22,6 +24,8 @@ import (
 	"google.golang.org/grpc/health"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	pb "google.golang.org/grpc/interop/grpc_testing"
+	"google.golang.org/grpc/keepalive"
+	"google.golang.org/grpc/mem"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/reflection"
@@ -178,6 +182,86 @@ func TestMutualTLSOnEveryPath(t *testing.T) {
 	}
 	for _, stranger := range []*weftgrpc.ClientConn{dial(t, ours), dial(t, ours, weftgrpc.WithTransportCredentials(mutualTLS(t)))} {
 		wantCode(t, echo(patient(t), pb.NewTestServiceClient(stranger), 1), codes.Unavailable)
+	}
+}
+
+func TestDialOptionsApplyToEveryCall(t *testing.T) {
+	creds := mutualTLS(t)
+	whoAmI := &service{unary: func(ctx context.Context, _ *pb.SimpleRequest) (*pb.SimpleResponse, error) {
+		md, _ := metadata.FromIncomingContext(ctx)
+		return &pb.SimpleResponse{Username: fmt.Sprint(md.Get(":authority"), md.Get("authorization"))}, nil
+	}}
+	for _, address := range []string{
+		serve(t, weftgrpc.NewServer(weftgrpc.Creds(creds)), listen(t, anyPort), whoAmI),
+		serve(t, grpc.NewServer(grpc.Creds(creds)), listenTCP(t, anyPort), whoAmI),
+	} {
+		as := func(authority string) pb.TestServiceClient {
+			return pb.NewTestServiceClient(dial(t, address,
+				weftgrpc.WithTransportCredentials(creds), weftgrpc.WithAuthority(authority), weftgrpc.WithPerRPCCredentials(token{true})))
+		}
+		reply, err := as("other.test").UnaryCall(patient(t), &pb.SimpleRequest{})
+		must(t, err)
+		if want := "[other.test] [https://other.test/grpc.testing.TestService]"; reply.GetUsername() != want {
+			t.Errorf("got %q, want %q", reply.GetUsername(), want)
+		}
+		wantCode(t, echo(patient(t), as("uncovered.test"), 1), codes.Unavailable)
+	}
+}
+
+// A nameless codec is JSON, under a name that no server has registered.
+type nameless struct{ jsonCodec }
+
+func (nameless) Name() string { return "nameless" }
+
+type namelessV2 struct{ nameless }
+
+func (c namelessV2) Marshal(v any) (mem.BufferSlice, error) {
+	data, err := c.nameless.Marshal(v)
+	return mem.BufferSlice{mem.SliceBuffer(data)}, err
+}
+
+func (c namelessV2) Unmarshal(data mem.BufferSlice, v any) error {
+	return c.nameless.Unmarshal(data.Materialize(), v)
+}
+
+func TestAServersForcedCodecServesEveryClient(t *testing.T) {
+	address := serve(t, weftgrpc.NewServer(weftgrpc.ForceServerCodecV2(namelessV2{})), listen(t, anyPort), echoing())
+	for _, cc := range []grpc.ClientConnInterface{dial(t, address), dialStock(t, address)} {
+		c := pb.NewTestServiceClient(cc)
+		must(t, echo(patient(t), c, 20, grpc.ForceCodec(nameless{})))
+		wantCode(t, echo(patient(t), c, 20), codes.Internal)
+	}
+}
+
+func TestStockClientsMayPingAsThePolicySays(t *testing.T) {
+	const (
+		preface, settings = "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", "\x00\x00\x00\x04\x00\x00\x00\x00\x00"
+		ping              = "\x00\x00\x08\x06\x00\x00\x00\x00\x00pingpong"
+		pings             = 10 // package grpc ends a connection at the fourth ping that comes too soon
+	)
+	lenient := keepalive.EnforcementPolicy{MinTime: time.Nanosecond, PermitWithoutStream: true}
+	for policy, tolerated := range map[keepalive.EnforcementPolicy]bool{{}: false, lenient: true} {
+		conn, err := net.Dial("tcp", serve(t, weftgrpc.NewServer(weftgrpc.KeepaliveEnforcementPolicy(policy)), listen(t, anyPort), echoing()))
+		must(t, err)
+		defer conn.Close()
+		must(t, conn.SetDeadline(time.Now().Add(patience)))
+		_, err = io.WriteString(conn, preface+settings)
+		must(t, err)
+		var heard []byte
+		for sent := 1; sent <= pings && err == nil; sent++ {
+			_, err = io.WriteString(conn, ping)
+			for buf := make([]byte, 256); err == nil && bytes.Count(heard, []byte("pingpong")) < sent; {
+				var n int
+				n, err = conn.Read(buf)
+				heard = append(heard, buf[:n]...)
+				if bytes.Contains(heard, []byte("too_many_pings")) {
+					err = io.EOF // which follows a second later
+				}
+			}
+		}
+		if (err == nil) != tolerated {
+			t.Errorf("with %+v, the server answered %q, %v", policy, heard, err)
+		}
 	}
 }
 
