@@ -1,5 +1,5 @@
-// Package addrs converts between the seam's addresses and package net's, and
-// decides which peers are let in.
+// Package addrs converts between the seam's addresses and package net's, lists
+// this host's, and decides which peers are let in.
 package addrs
 
 import (

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"net"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -17,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/weft/weft/internal/addrs"
 	"github.com/weft/weft/internal/check"
 	"github.com/weft/weft/internal/transport/devices"
 	"github.com/weft/weft/rdma"
@@ -109,16 +109,21 @@ func (h host) lacksDriverList() bool {
 	return false
 }
 
-// node says what is wrong with a device node, if anything.
+// node says what is wrong with a device node, if anything. It opens the node, because
+// unix.Faccessat takes a device filter's EPERM for a kernel without faccessat2, and goes by the mode.
 func (h host) node(name, module string) error {
 	shown := "/" + devNodes + "/" + name
-	switch err := unix.Faccessat(unix.AT_FDCWD, h.path(devNodes, name), unix.R_OK|unix.W_OK, unix.AT_EACCESS); {
+	switch fd, err := unix.Open(h.path(devNodes, name), unix.O_RDWR|unix.O_CLOEXEC, 0); {
 	case err == nil:
-		return nil
+		return unix.Close(fd)
+	case errors.Is(err, syscall.EPERM):
+		return fmt.Errorf("%s: %w; allow the container to use that device, or give the systemd unit a DeviceAllow for it", shown, err)
+	case errors.Is(err, fs.ErrPermission):
+		return fmt.Errorf("%s: %w; give this user read and write access, as rdma-core's udev rules do", shown, err)
 	case errors.Is(err, fs.ErrNotExist):
 		return fmt.Errorf(`%s is missing; run "modprobe %s", or pass /%s into the container`, shown, module, devNodes)
 	default:
-		return fmt.Errorf("%s: %w; give this user read and write access, as rdma-core's udev rules do", shown, err)
+		return nil // such as a lack of descriptors, which says nothing of the device
 	}
 }
 
@@ -175,9 +180,6 @@ func isRoutable(gid netip.Addr) bool {
 
 func (h host) explainNoChannel(err error) error {
 	if !errors.Is(err, syscall.ENODEV) {
-		if errors.Is(err, fs.ErrPermission) {
-			return check.Unavailable("opening /%s/rdma_cm: %w; allow the container to use that device", devNodes, err)
-		}
 		return os.NewSyscallError("rdma_create_event_channel", err)
 	}
 	return check.Unavailable("libibverbs can use none of %s: %s", strings.Join(h.list(sysDevices), ", "),
@@ -212,11 +214,7 @@ func (h host) explainNoBind(addr rdma.Addr, err error) error {
 
 // isOurs reports whether addr is known to be this host's. An unknown GID is ENODEV anyway.
 func isOurs(addr rdma.Addr) bool {
-	assigned, _ := net.InterfaceAddrs() // with none, only wildcards are ours
-	return addr.Native || addr.IP.IsUnspecified() || slices.ContainsFunc(assigned, func(a net.Addr) bool {
-		network, ok := a.(*net.IPNet)
-		return ok && network.IP.Equal(addr.IP.AsSlice())
-	})
+	return addr.Native || addr.IP.IsUnspecified() || addrs.IsAssigned(addr.IP)
 }
 
 // explainListen reports a clash with a wildcard listener as EADDRINUSE. Linux 6.12's

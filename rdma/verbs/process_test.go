@@ -66,6 +66,10 @@ func TestBrokenInstallationsAreExplainedQuietly(t *testing.T) {
 		"NoDeviceNode":    {rename("/dev/infiniband/uverbs?"), "uverbs0 is missing"},
 		"ManagerDenied":   {forbid("/dev/infiniband/rdma_cm"), "rdma_cm: permission denied"},
 		"DeviceDenied":    {forbid("/dev/infiniband/uverbs?"), "uverbs0: permission denied"},
+		"ManagerFiltered": {[2]string{ // as in a container or a systemd unit; 10 is the major number of the node
+			"mkdir /tmp/filter && mount -t cgroup -o devices none /tmp/filter && cd /tmp/filter && mkdir in && echo 'c 10:* rw' >in/devices.deny && echo $PPID >in/cgroup.procs",
+			"for p in $PPID $$; do echo $p >/tmp/filter/cgroup.procs; done && rmdir /tmp/filter/in && umount /tmp/filter && rmdir /tmp/filter",
+		}, "DeviceAllow"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			if addr, ok := inChild(); ok {
