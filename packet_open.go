@@ -279,10 +279,9 @@ func (o *packetOpener) openPairs(p rdma.DatagramProvider, local netip.Addr, cfg 
 // hostAddresses leaves out the link-local ones, which every interface has and few
 // programs use, and puts loopback last.
 func hostAddresses(ipv4, ipv6 bool) ([]netip.Addr, error) {
-	addrs, err := net.InterfaceAddrs()
+	assigned, err := addrs.OfHost()
 	var routable, loopback []netip.Addr
-	for _, addr := range addrs {
-		prefix, _ := netip.ParsePrefix(addr.String()) // what is no prefix gives no address
+	for _, prefix := range assigned {
 		switch ip := prefix.Addr().Unmap(); {
 		case ip.Is4() && !ipv4, ip.Is6() && !ipv6:
 		case ip.IsGlobalUnicast():

@@ -13,6 +13,7 @@ import (
 	"github.com/weft/weft/internal/container/ring"
 	"github.com/weft/weft/internal/transport/accept"
 	"github.com/weft/weft/internal/transport/progress"
+	"github.com/weft/weft/internal/wait/chans"
 )
 
 // Events is a set of conditions that a [Poller] waits for.
@@ -186,12 +187,7 @@ func (w *watch) notify(events Events) {
 	}
 }
 
-func (p *Poller) signal() {
-	select {
-	case p.wake <- struct{}{}:
-	default:
-	}
-}
+func (p *Poller) signal() { chans.Signal(p.wake) }
 
 // Wait stores the sources that are ready in dst, taking them in turn if there are
 // more than fit, and returns how many. If there are none it waits for one, or until

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+
+	"github.com/weft/weft/internal/addrs"
 )
 
 // A hostAddress is one that BeeGFS's client would consider using.
@@ -21,10 +23,8 @@ func hostAddresses() (all []hostAddress, err error) {
 		return nil, err
 	}
 	for _, iface := range interfaces {
-		addrs, _ := iface.Addrs() // an interface that has just gone has none
-		for _, addr := range addrs {
-			p, err := netip.ParsePrefix(addr.String())
-			if ip := p.Addr(); err == nil && iface.Flags&net.FlagLoopback == 0 && (ip.Is4() || !ip.IsLinkLocalUnicast()) {
+		for _, p := range addrs.OfInterface(&iface) {
+			if ip := p.Addr(); iface.Flags&net.FlagLoopback == 0 && (ip.Is4() || !ip.IsLinkLocalUnicast()) {
 				all = append(all, hostAddress{iface.Name, ip})
 			}
 		}

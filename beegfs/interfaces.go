@@ -8,6 +8,8 @@ import (
 	"net/netip"
 	"slices"
 	"time"
+
+	"github.com/weft/weft/internal/addrs"
 )
 
 // InterfaceStats describes a pool's use of one of PoolConfig.Interfaces.
@@ -93,15 +95,10 @@ func sourceAddr(name string, peer netip.Addr) (netip.Addr, error) {
 	if iface.Flags&net.FlagUp == 0 || iface.Flags&net.FlagRunning == 0 {
 		return netip.Addr{}, errors.New("the interface is down")
 	}
-	all, err := iface.Addrs()
-	if err != nil {
-		return netip.Addr{}, err
-	}
 	var best netip.Addr
-	for _, addr := range all {
-		prefix, err := netip.ParsePrefix(addr.String())
+	for _, prefix := range addrs.OfInterface(iface) {
 		ip := prefix.Addr()
-		if err != nil || ip.Is4() != peer.Is4() || ip.IsLinkLocalUnicast() != peer.IsLinkLocalUnicast() {
+		if ip.Is4() != peer.Is4() || ip.IsLinkLocalUnicast() != peer.IsLinkLocalUnicast() {
 			continue
 		}
 		if !best.IsValid() || prefix.Contains(peer.WithZone("")) {

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/weft/weft/internal/container/ring"
+	"github.com/weft/weft/internal/wait/chans"
 )
 
 // A portRange is where source ports are taken from.
@@ -85,14 +86,7 @@ func (l *lease) note(xid uint32) {
 	}
 }
 
-func (l *lease) over() bool {
-	select {
-	case <-l.ended:
-		return true
-	default:
-		return false
-	}
-}
+func (l *lease) over() bool { return chans.Closed(l.ended) }
 
 // distance says how far xid is from the latest call's. Linux counts in its own byte order.
 func (l *lease) distance(xid uint32) uint32 {

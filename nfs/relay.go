@@ -11,6 +11,7 @@ import (
 
 	"github.com/weft/weft/internal/gateway"
 	"github.com/weft/weft/internal/transport/relayview"
+	"github.com/weft/weft/internal/wait/chans"
 	"github.com/weft/weft/internal/wire/xdr"
 	"github.com/weft/weft/rpcrdma"
 )
@@ -67,10 +68,7 @@ func (r *relay) finish(ctx context.Context) {
 
 func (r *relay) finishCall() {
 	if r.inFlight.Add(-1) <= 0 && r.draining.Load() {
-		select {
-		case r.drained <- struct{}{}:
-		default:
-		}
+		chans.Signal(r.drained)
 	}
 }
 

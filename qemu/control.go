@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/weft/weft/internal/check"
+	"github.com/weft/weft/internal/wait/chans"
 	"github.com/weft/weft/rdma"
 )
 
@@ -66,10 +67,7 @@ func (c *control) read() error {
 		case m.Kind == kindAbort:
 			return m.expect(kindOK)
 		case m.Kind == kindPing:
-			select {
-			case c.pings <- struct{}{}:
-			default:
-			}
+			chans.Signal(c.pings)
 			continue
 		}
 		select {

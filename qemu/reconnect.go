@@ -6,6 +6,8 @@ import (
 	"os"
 	"syscall"
 	"time"
+
+	"github.com/weft/weft/internal/wait/chans"
 )
 
 const retryPause = 500 * time.Millisecond
@@ -31,12 +33,7 @@ func (p *patience) wait(ctx context.Context, err error) bool {
 	if now.Sub(p.began) >= p.silence || !p.refused.IsZero() && now.Sub(p.refused) >= p.refusal {
 		return false
 	}
-	select {
-	case <-time.After(retryPause):
-		return true
-	case <-ctx.Done():
-		return false
-	}
+	return chans.Sleep(ctx, retryPause)
 }
 
 // unsettled reports whether another try may yet finish the move that failure broke off.

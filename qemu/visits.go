@@ -145,9 +145,7 @@ func (h *host) leave() {
 		if settled {
 			return
 		}
-		select {
-		case <-time.After(pollInterval):
-		case <-h.serving.Done():
+		if !chans.Sleep(h.serving, pollInterval) {
 			return
 		}
 	}

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/weft/weft/internal/testutil/testnet"
+	"github.com/weft/weft/internal/wait/chans"
 )
 
 type faultKind string
@@ -66,7 +67,7 @@ func deal(random *rand.Rand, link, long bool) (faults []fault) {
 
 // suffer brings f about, ends it, and waits for the peers to get over it.
 func (t *trial) suffer(ctx context.Context, f fault) {
-	sleep(ctx, f.after)
+	chans.Sleep(ctx, f.after)
 	if f.kind != hiccup {
 		t.ask(ctx, orderBrace, listener, dialer)
 		if f.victim != dialer || f.link != perfect {
@@ -85,19 +86,19 @@ func (t *trial) suffer(ctx context.Context, f fault) {
 	case kill, vanish:
 		victim.kill()
 		t.kills++
-		sleep(ctx, f.length)
+		chans.Sleep(ctx, f.length)
 		t.spawn(ctx, f.victim)
 		t.ask(ctx, orderBrace, f.victim)
 	case hiccup, freeze:
 		victim.signal(syscall.SIGSTOP)
 		t.freezes++
-		sleep(ctx, f.length)
+		chans.Sleep(ctx, f.length)
 		if f.kind == freeze && f.victim == dialer {
 			t.ask(ctx, orderRecover, bystander)
 		}
 		victim.signal(syscall.SIGCONT)
 	default:
-		sleep(ctx, f.length)
+		chans.Sleep(ctx, f.length)
 	}
 	if f.link != perfect {
 		t.network.Set(perfect)

@@ -3,11 +3,12 @@ package main
 import (
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 	"slices"
 
 	"github.com/weft/weft"
+
+	"github.com/weft/weft/internal/addrs"
 )
 
 // firstPort is below the ports that the kernel hands out, so that no other socket
@@ -49,10 +50,9 @@ func findPaths(providers []string) (paths []path, _ error) {
 
 // devicePaths returns a path for each IPv4 address of this machine that a device serves.
 func devicePaths() (paths []path) {
-	addrs, _ := net.InterfaceAddrs() // with none, there is no path
-	for _, addr := range addrs {
-		prefix, err := netip.ParsePrefix(addr.String())
-		if err != nil || !prefix.Addr().Is4() || prefix.Addr().IsLoopback() {
+	assigned, _ := addrs.OfHost() // with none, there is no path
+	for _, prefix := range assigned {
+		if !prefix.Addr().Is4() || prefix.Addr().IsLoopback() {
 			continue
 		}
 		address := netip.AddrPortFrom(prefix.Addr(), 0).String()

@@ -158,10 +158,3 @@ func acceptAll[C any](ctx context.Context, p *peer, ln io.Closer, accept func(co
 		}
 	}
 }
-
-func sleep(ctx context.Context, d time.Duration) {
-	select {
-	case <-time.After(d):
-	case <-ctx.Done():
-	}
-}

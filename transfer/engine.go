@@ -12,6 +12,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/weft/weft/internal/addrs"
 	"github.com/weft/weft/internal/check"
 	"github.com/weft/weft/internal/transport/accept"
 	"github.com/weft/weft/internal/transport/mrpool"
@@ -155,9 +156,7 @@ func hostAddresses(only4 bool) (found []netip.Addr) {
 	interfaces, _ := net.Interfaces() // with none, loopback is left
 	for _, i := range interfaces {
 		var best netip.Addr
-		assigned, _ := i.Addrs() // likewise
-		for _, a := range assigned {
-			prefix, _ := netip.ParsePrefix(a.String())
+		for _, prefix := range addrs.OfInterface(&i) {
 			if ip := prefix.Addr(); ip.IsGlobalUnicast() && !best.Is4() && (ip.Is4() || !only4 && !best.IsValid()) {
 				best = ip
 			}

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/status"
 
+	"github.com/weft/weft/internal/wait/chans"
 	"github.com/weft/weft/weftgrpc/internal/mux"
 )
 
@@ -104,10 +105,8 @@ func (cc *ClientConn) keepConnecting() {
 		if err == nil {
 			return
 		}
-		select {
-		case <-cc.life.Done():
+		if !chans.Sleep(cc.life, pause*9/10+rand.N(pause/5)) {
 			return
-		case <-time.After(pause*9/10 + rand.N(pause/5)):
 		}
 	}
 }

@@ -2,25 +2,25 @@ package gateway
 
 import (
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"net/netip"
 	"os"
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/weft/weft/internal/transport/socket"
 )
 
 // prepareSource lets a socket take a port that an earlier connection has just left and, if
 // transparent, an address that is not this host's.
-func prepareSource(c syscall.RawConn, transparent bool) (err error) {
-	control := c.Control(func(fd uintptr) {
-		err = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_REUSEADDR, 1)
-		if err == nil && transparent { // IPv6 has the same flag under another name
-			err = unix.SetsockoptInt(int(fd), unix.SOL_IP, unix.IP_TRANSPARENT, 1)
-		}
-	})
-	return errors.Join(control, os.NewSyscallError("setsockopt", err))
+func prepareSource(raw syscall.RawConn, transparent bool) error {
+	s := socket.Raw{RawConn: raw}
+	err := socket.SetOption(s, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1)
+	if err == nil && transparent { // IPv6 has the same flag under another name
+		err = socket.SetOption(s, unix.SOL_IP, unix.IP_TRANSPARENT, 1)
+	}
+	return err
 }
 
 func checkTransparent() error {

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/weft/weft/internal/addrs"
+	"github.com/weft/weft/internal/wait/chans"
 )
 
 // Settings is what may change while a loop runs. A change applies to the clients that come after it.
@@ -107,10 +108,7 @@ func (s *Service) Reached(ctx context.Context, err error) error {
 	}
 	s.NoteContact(err)
 	if err != nil {
-		select {
-		case <-time.After(outagePause):
-		case <-ctx.Done():
-		}
+		chans.Sleep(ctx, outagePause)
 	}
 	return err
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/weft/weft/internal/check"
 	"github.com/weft/weft/internal/transport/devices"
 	"github.com/weft/weft/internal/transport/socket"
+	"github.com/weft/weft/internal/wait/chans"
 	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/rdma/internal/handshake"
 )
@@ -207,12 +208,7 @@ func (l *Listener) lose(ln *member, cause error) {
 	ln.Close()
 }
 
-func (l *Listener) wakeFollower() {
-	select {
-	case l.lost <- struct{}{}:
-	default:
-	}
-}
+func (l *Listener) wakeFollower() { chans.Signal(l.lost) }
 
 // Next implements [rdma.Listener].
 func (l *Listener) Next(ctx context.Context) (rdma.Request, error) {

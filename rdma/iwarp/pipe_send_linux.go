@@ -11,6 +11,7 @@ import (
 
 	"github.com/weft/weft/internal/check"
 	"github.com/weft/weft/internal/transport/pipe"
+	"github.com/weft/weft/internal/wait/chans"
 )
 
 // A frame's length goes ahead of its bytes, so a frame that the kernel cut short would leave
@@ -181,10 +182,8 @@ func (p *socketPipe) Flush(ctx context.Context) error {
 		if done, err := p.flushed(); done {
 			return err
 		}
-		select {
-		case <-ctx.Done():
+		if !chans.Sleep(ctx, pause) {
 			return ctx.Err()
-		case <-time.After(pause):
 		}
 	}
 }

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/weft/weft/internal/race"
+	sockets "github.com/weft/weft/internal/transport/socket"
 )
 
 // A directSocket makes its own system calls. None of them blocks, so they skip
@@ -55,15 +56,12 @@ func newDirectSocket(conn *net.TCPConn) (*directSocket, error) {
 }
 
 // leastRoundTrip asks the kernel, whose measure leaves out the peer's scheduling.
-func leastRoundTrip(conn *net.TCPConn) (least time.Duration) {
-	if raw, err := conn.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) { // failing this, the time is unknown
-			if info, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO); err == nil && info.Min_rtt != math.MaxUint32 {
-				least = time.Duration(info.Min_rtt) * time.Microsecond
-			}
-		})
+func leastRoundTrip(conn *net.TCPConn) time.Duration {
+	info, err := sockets.TCPInfo(conn)
+	if err != nil || info.Min_rtt == math.MaxUint32 {
+		return 0
 	}
-	return least
+	return time.Duration(info.Min_rtt) * time.Microsecond
 }
 
 func (s *directSocket) read(target, tail []byte) (int, error) {

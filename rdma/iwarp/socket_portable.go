@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/weft/weft/internal/container/ring"
+	"github.com/weft/weft/internal/wait/chans"
 )
 
 const (
@@ -54,13 +55,6 @@ func newPortableSocket(conn *net.TCPConn) *portableSocket {
 func (s *portableSocket) segmentSize() int  { return s.segment }
 func (*portableSocket) separateWrites(bool) {}
 
-func raise(edge chan struct{}) {
-	select {
-	case edge <- struct{}{}:
-	default:
-	}
-}
-
 func (s *portableSocket) readLoop() {
 	for size, more := idleRead, true; more; {
 		p := borrow(size)
@@ -87,7 +81,7 @@ func (s *portableSocket) deliver(p piece, err error) (more bool) {
 	if err != nil {
 		s.readErr = bare(err)
 	}
-	raise(s.readable)
+	chans.Signal(s.readable)
 	for err == nil && !s.closed && s.input.Len() >= readAhead {
 		s.taken.Wait()
 	}
@@ -148,14 +142,14 @@ func (s *portableSocket) writeLoop() {
 	for len(s.output.data) > 0 && s.writeErr == nil {
 		p := s.output
 		s.output = piece{}
-		raise(s.writable)
+		chans.Signal(s.writable)
 		s.mu.Unlock()
 		_, err := s.conn.Write(p.data)
 		p.release()
 		s.mu.Lock()
 		if err != nil {
 			s.writeErr = bare(err)
-			raise(s.writable)
+			chans.Signal(s.writable)
 		}
 	}
 	s.output.release()
@@ -191,8 +185,8 @@ func (s *portableSocket) Close() error {
 	err := s.conn.SetWriteDeadline(time.Now().Add(linger))
 	s.wrapUp()
 	s.taken.Signal()
-	raise(s.readable)
-	raise(s.writable)
+	chans.Signal(s.readable)
+	chans.Signal(s.writable)
 	return err
 }
 
@@ -202,7 +196,7 @@ func (s *portableSocket) SetReadDeadline(t time.Time) error {
 	defer s.mu.Unlock()
 	s.interrupted = !t.IsZero()
 	if s.interrupted {
-		raise(s.readable)
+		chans.Signal(s.readable)
 	}
 	return nil
 }

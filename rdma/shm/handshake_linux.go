@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/weft/weft/internal/check"
+	"github.com/weft/weft/internal/transport/socket"
 	"github.com/weft/weft/internal/wait/attempt"
 	"github.com/weft/weft/rdma"
 )
@@ -157,18 +158,15 @@ func closeFile(fd int) {
 
 // peerUser returns the user that the process at the other end ran as when it
 // connected or listened.
-func peerUser(conn *net.UnixConn) (int, error) {
-	raw, err := conn.SyscallConn()
-	if err != nil {
-		return 0, err
-	}
-	var cred *unix.Ucred
-	if controlErr := raw.Control(func(fd uintptr) {
-		cred, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
-	}); controlErr != nil || err != nil {
-		return 0, errors.Join(controlErr, err)
-	}
-	return int(cred.Uid), nil
+func peerUser(conn *net.UnixConn) (user int, err error) {
+	err = socket.Control(conn, func(fd int) error {
+		cred, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
+		if err == nil {
+			user = int(cred.Uid)
+		}
+		return err
+	})
+	return user, err
 }
 
 func (p Provider) trusts(user int) bool {

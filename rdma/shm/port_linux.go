@@ -8,16 +8,16 @@ import (
 	"fmt"
 	"io"
 	"math/rand/v2"
-	"net"
 	"net/netip"
 	"os"
-	"slices"
 	"strconv"
 	"strings"
 	"syscall"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/weft/weft/internal/addrs"
+	"github.com/weft/weft/internal/transport/socket"
 	"github.com/weft/weft/rdma/internal/sockdiag"
 )
 
@@ -31,15 +31,13 @@ type portHolder struct {
 // openProof returns a handle that identifies a listening socket but can neither
 // accept from it nor keep its port taken. Only those who may inspect this
 // process can make one.
-func openProof(socket syscall.Conn) (proof int, holder portHolder, err error) {
-	raw, err := socket.SyscallConn()
+func openProof(listener syscall.Conn) (proof int, holder portHolder, err error) {
+	err = socket.Control(listener, func(fd int) (err error) {
+		proof, err = unix.Open("/proc/self/fd/"+strconv.Itoa(fd), unix.O_PATH|unix.O_CLOEXEC, 0)
+		return err
+	})
 	if err != nil {
 		return noFile, holder, err
-	}
-	if controlErr := raw.Control(func(fd uintptr) {
-		proof, err = unix.Open("/proc/self/fd/"+strconv.Itoa(int(fd)), unix.O_PATH|unix.O_CLOEXEC, 0)
-	}); controlErr != nil || err != nil {
-		return noFile, holder, errors.Join(controlErr, err)
 	}
 	if holder, err = provenHolder(proof); err != nil {
 		closeFile(proof)
@@ -63,8 +61,7 @@ func provenHolder(proof int) (portHolder, error) {
 	return portHolder{inode: stat.Ino, user: int(stat.Uid)}, nil
 }
 
-// isLocal reports whether ip belongs to this network namespace. Trying to bind
-// it would not tell, since a host may allow binding any address.
+// isLocal reports whether ip belongs to this network namespace.
 func isLocal(ip netip.Addr) bool {
 	if ip.IsLoopback() {
 		return true
@@ -72,11 +69,7 @@ func isLocal(ip netip.Addr) bool {
 	if ip.Is6() && ip.IsLinkLocalUnicast() {
 		return false // the same one may be a neighbour's on another link
 	}
-	addrs, _ := net.InterfaceAddrs() // with none, nothing is local
-	return slices.ContainsFunc(addrs, func(a net.Addr) bool {
-		network, ok := a.(*net.IPNet)
-		return ok && network.IP.Equal(ip.AsSlice())
-	})
+	return addrs.IsAssigned(ip)
 }
 
 // findHolder returns the socket that a TCP connection to a local address would

@@ -1,6 +1,10 @@
 package shm
 
-import "golang.org/x/sys/unix"
+import (
+	"golang.org/x/sys/unix"
+
+	"github.com/weft/weft/internal/wait/chans"
+)
 
 // A side that is about to sleep sets its asleep word and then polls once more.
 // A side that has published something then loads that word. Both use
@@ -31,12 +35,7 @@ func (e *endpoint) Wake() {
 	e.watcher.Wake()
 }
 
-func (e *endpoint) wakeEarly() {
-	select {
-	case e.early <- struct{}{}:
-	default:
-	}
-}
+func (e *endpoint) wakeEarly() { chans.Signal(e.early) }
 
 // DelegateProgress implements park.Delegator.
 func (e *endpoint) DelegateProgress(toOwner bool) { e.watcher.Delegate(toOwner) }

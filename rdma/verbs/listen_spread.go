@@ -4,11 +4,11 @@ package verbs
 
 import (
 	"maps"
-	"net"
 	"net/netip"
 	"slices"
 	"strings"
 
+	"github.com/weft/weft/internal/addrs"
 	"github.com/weft/weft/internal/check"
 	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/rdma/verbs/internal/ibv"
@@ -49,13 +49,12 @@ func (l *listener) openSpread(opt rdma.ListenOptions) (err error) {
 
 // locate asks the kernel which of the host's addresses are on InfiniBand or RoCE, and where.
 func (s *spread) locate() (map[netip.Addr]place, error) {
-	assigned, err := net.InterfaceAddrs()
+	assigned, err := addrs.OfHost()
 	if err != nil {
 		return nil, err
 	}
 	places := make(map[netip.Addr]place)
-	for _, a := range assigned {
-		prefix, _ := netip.ParsePrefix(a.String()) // the zero address is not global
+	for _, prefix := range assigned {
 		ip := prefix.Addr()
 		if !ip.IsGlobalUnicast() || ip.Is4() && !s.ipv4 || ip.Is6() && !s.ipv6 {
 			continue

@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 
 	"github.com/weft/weft/internal/container/ring"
+	"github.com/weft/weft/internal/wait/chans"
 	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/rdma/verbs/internal/ibv"
 )
@@ -256,19 +257,12 @@ func (s *share) countSleeper(n int) {
 
 func (s *share) wake() {
 	s.woken.Store(true)
-	ringBell(s.bell)
+	chans.Signal(s.bell)
 }
 
 func (s *share) wakeAll() {
-	ringBell(s.bell)
-	ringBell(s.secondBell)
-}
-
-func ringBell(bell chan<- struct{}) {
-	select {
-	case bell <- struct{}{}:
-	default:
-	}
+	chans.Signal(s.bell)
+	chans.Signal(s.secondBell)
 }
 
 func (s *share) close() { s.endpoint.group.releaseShare(s) }

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/weft/weft/internal/transport/progress"
+	"github.com/weft/weft/internal/wait/chans"
 	"github.com/weft/weft/rdma"
 )
 
@@ -211,10 +212,7 @@ func (c *Conn) resolve(d *destination, via *port) {
 	}
 	c.progress.Unlock()
 
-	select {
-	case <-time.After(resolverRest):
-	case <-c.ctx.Done():
-	}
+	chans.Sleep(c.ctx, resolverRest)
 	c.progress.Lock()
 	c.resolving--
 	c.progress.Unlock()

@@ -8,6 +8,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/weft/weft/internal/wait/chans"
 	"github.com/weft/weft/rdma"
 )
 
@@ -75,12 +76,7 @@ type bell chan struct{}
 
 func (b bell) Wait() { <-b }
 
-func (b bell) Wake() {
-	select {
-	case b <- struct{}{}:
-	default:
-	}
-}
+func (b bell) Wake() { chans.Signal(b) }
 
 // pollPort reports whether anything changed.
 func (c *Conn) pollPort(p *port) bool {

@@ -18,6 +18,7 @@ import (
 
 	"github.com/weft/weft/internal/testutil/lab"
 	"github.com/weft/weft/internal/testutil/prototest"
+	"github.com/weft/weft/internal/wait/chans"
 	"github.com/weft/weft/internal/wire/qmp"
 )
 
@@ -125,14 +126,7 @@ func (vm *VM) Kill() {
 }
 
 // Exited reports whether QEMU has ended.
-func (vm *VM) Exited() bool {
-	select {
-	case <-vm.exited:
-		return true
-	default:
-		return false
-	}
-}
+func (vm *VM) Exited() bool { return chans.Closed(vm.exited) }
 
 // Status returns the guest's run state, or nothing if QEMU does not answer.
 func (vm *VM) Status() string { return vm.status("query-status") }

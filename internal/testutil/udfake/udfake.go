@@ -12,6 +12,7 @@ import (
 	"sync"
 
 	"github.com/weft/weft/internal/check"
+	"github.com/weft/weft/internal/wait/chans"
 	"github.com/weft/weft/rdma"
 )
 
@@ -218,12 +219,7 @@ func (e *endpoint) Wait() {
 	}
 }
 
-func (e *endpoint) Wake() {
-	select {
-	case e.bell <- struct{}{}:
-	default:
-	}
-}
+func (e *endpoint) Wake() { chans.Signal(e.bell) }
 
 func (e *endpoint) Close() error {
 	e.fabric.mu.Lock()

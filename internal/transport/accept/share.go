@@ -25,17 +25,13 @@ func (q *Queue[C]) watchSharing(ctx context.Context, opt *rdma.ListenOptions) {
 	if control := opt.Control; control != nil {
 		opt.Control = func(network, address string, raw syscall.RawConn) error {
 			err := control(network, address, raw)
-			if socket.ReusesPort(rawSocket{raw}) {
+			if socket.ReusesPort(socket.Raw{RawConn: raw}) {
 				q.shared.Store(true)
 			}
 			return err
 		}
 	}
 }
-
-type rawSocket struct{ raw syscall.RawConn }
-
-func (s rawSocket) SyscallConn() (syscall.RawConn, error) { return s.raw, nil }
 
 // SyscallConn returns the TCP socket that holds the port, which counts as shared from now on.
 func (q *Queue[C]) SyscallConn() (syscall.RawConn, error) {

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"syscall"
 
+	"github.com/weft/weft/internal/wait/chans"
 	"github.com/weft/weft/rdma"
 )
 
@@ -23,14 +24,7 @@ type User struct {
 	Alone    bool              // the pools are its own, so it may take all
 }
 
-func (u *User) gone() bool {
-	select {
-	case <-u.Done:
-		return true
-	default:
-		return false
-	}
-}
+func (u *User) gone() bool { return chans.Closed(u.Done) }
 
 // A Buffer contains only what its user has put there, or zeros.
 type Buffer struct {

@@ -19,6 +19,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/weft/weft/internal/wait/chans"
 	"github.com/weft/weft/internal/wait/timer"
 	"github.com/weft/weft/rdma"
 )
@@ -270,12 +271,7 @@ func (b *Buffer) Release() {
 	}
 }
 
-func (p *Pool) wake() {
-	select {
-	case p.freed <- struct{}{}:
-	default:
-	}
-}
+func (p *Pool) wake() { chans.Signal(p.freed) }
 
 func (p *Pool) scheduleSweep() {
 	p.sweeping = true

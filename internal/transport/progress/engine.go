@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/weft/weft/internal/wait/chans"
 	"github.com/weft/weft/internal/wait/park"
 	"github.com/weft/weft/rdma"
 )
@@ -149,10 +150,7 @@ func (e *Engine) wake(w *Waiter) {
 		e.ep.Wake()
 		return
 	}
-	select {
-	case w.woken <- struct{}{}:
-	default:
-	}
+	chans.Signal(w.woken)
 }
 
 // Await returns once w is ready. It lets go of the lock meanwhile. The caller

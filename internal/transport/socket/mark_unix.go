@@ -3,7 +3,6 @@
 package socket
 
 import (
-	"cmp"
 	"os"
 	"syscall"
 
@@ -16,14 +15,13 @@ func Mark(raw syscall.RawConn, tos uint8) error {
 	if tos == 0 {
 		return nil
 	}
-	var err error
-	controlErr := raw.Control(func(fd uintptr) {
+	return Control(Raw{raw}, func(fd int) error {
 		// An IPv6 socket needs both options, as it may have IPv4 peers. Not every system lets it.
-		err = unix.SetsockoptInt(int(fd), unix.IPPROTO_IP, unix.IP_TOS, int(tos))
-		local, _ := unix.Getsockname(int(fd)) // a failure leaves err as it is
+		err := unix.SetsockoptInt(fd, unix.IPPROTO_IP, unix.IP_TOS, int(tos))
+		local, _ := unix.Getsockname(fd) // a failure leaves err as it is
 		if _, ipv6 := local.(*unix.SockaddrInet6); ipv6 {
-			err = unix.SetsockoptInt(int(fd), unix.IPPROTO_IPV6, unix.IPV6_TCLASS, int(tos))
+			err = unix.SetsockoptInt(fd, unix.IPPROTO_IPV6, unix.IPV6_TCLASS, int(tos))
 		}
+		return os.NewSyscallError("setsockopt", err)
 	})
-	return cmp.Or(controlErr, os.NewSyscallError("setsockopt", err))
 }

@@ -9,6 +9,8 @@ import (
 	"os"
 	"syscall"
 	"time"
+
+	"github.com/weft/weft/internal/wait/chans"
 )
 
 // ListenPath is net.ListenUnix that replaces a socket which a dead listener left behind.
@@ -44,10 +46,8 @@ func DialPath(ctx context.Context, network, path string, timeout time.Duration, 
 			return nil, fmt.Errorf("the listener's backlog stays full: %w", os.ErrDeadlineExceeded)
 		}
 		full()
-		select {
-		case <-ctx.Done():
+		if !chans.Sleep(ctx, pause) {
 			return nil, ctx.Err()
-		case <-time.After(pause):
 		}
 	}
 }

@@ -10,6 +10,8 @@ import (
 	"net"
 	"os"
 	"time"
+
+	"github.com/weft/weft/internal/wait/chans"
 )
 
 // A Refusal is QEMU's own answer that it did not carry out a command. After any
@@ -156,8 +158,5 @@ func (m *Monitor) announce(event Event) {
 	if m.OnEvent != nil {
 		m.OnEvent(event)
 	}
-	select {
-	case m.news <- struct{}{}:
-	default:
-	}
+	chans.Signal(m.news)
 }

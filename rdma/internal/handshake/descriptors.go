@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/weft/weft/internal/wait/attempt"
+	"github.com/weft/weft/internal/wait/chans"
 )
 
 // WithDescriptor repeats a step of the listener's while it fails for want of a
@@ -17,10 +18,8 @@ func WithDescriptor(ctx context.Context, step func() error) error {
 		if !errors.Is(err, syscall.EMFILE) && !errors.Is(err, syscall.ENFILE) || time.Since(start) > attempt.Patience {
 			return err
 		}
-		select {
-		case <-ctx.Done():
+		if !chans.Sleep(ctx, acceptPause) {
 			return ctx.Err()
-		case <-time.After(acceptPause):
 		}
 	}
 }

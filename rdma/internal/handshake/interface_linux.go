@@ -1,12 +1,14 @@
 package handshake
 
 import (
-	"errors"
 	"os"
 	"syscall"
+
+	"github.com/weft/weft/internal/transport/socket"
 )
 
-func bindToInterface(raw syscall.RawConn, name string) (err error) {
-	controlErr := raw.Control(func(fd uintptr) { err = syscall.BindToDevice(int(fd), name) })
-	return errors.Join(controlErr, os.NewSyscallError("setsockopt", err))
+func bindToInterface(raw syscall.RawConn, name string) error {
+	return socket.Control(socket.Raw{RawConn: raw}, func(fd int) error {
+		return os.NewSyscallError("setsockopt", syscall.BindToDevice(fd, name))
+	})
 }

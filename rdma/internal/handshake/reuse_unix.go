@@ -3,14 +3,11 @@
 package handshake
 
 import (
-	"errors"
 	"syscall"
+
+	"github.com/weft/weft/internal/transport/socket"
 )
 
 func forbidReuse(raw syscall.RawConn) error {
-	var err error
-	controlErr := raw.Control(func(fd uintptr) {
-		err = syscall.SetsockoptInt(int(fd), syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 0)
-	})
-	return errors.Join(controlErr, err)
+	return socket.SetOption(socket.Raw{RawConn: raw}, syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 0)
 }

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"time"
+
+	"github.com/weft/weft/internal/wait/chans"
 )
 
 const (
@@ -36,13 +38,6 @@ func (t tally) residentSince(before tally) float64 {
 	return float64(max(t.near.resident-before.near.resident, t.far.resident-before.far.resident))
 }
 
-func rest(ctx context.Context, d time.Duration) {
-	select {
-	case <-time.After(d):
-	case <-ctx.Done():
-	}
-}
-
 // idle holds n connections. It reports the memory of the end that needs more, the
 // time to make each, the time for an exchange on each in turn once they have rested,
 // and the threads and resting CPU of both ends. Each of the server's ends has a
@@ -62,8 +57,8 @@ func idle(n int) runFunc {
 		}
 
 		window := min(t.budget, maxIdleTime)
-		rest(ctx, min(2*window, 2*time.Second)) // connections tidy up once when they fall quiet
-		resting, err := t.measure(func() (int, error) { rest(ctx, window); return 0, nil })
+		chans.Sleep(ctx, min(2*window, 2*time.Second)) // connections tidy up once when they fall quiet
+		resting, err := t.measure(func() (int, error) { chans.Sleep(ctx, window); return 0, nil })
 		if err != nil {
 			return nil, err
 		}
@@ -108,7 +103,7 @@ func burst(ctx context.Context, t trial) ([]float64, error) {
 	if err != nil {
 		return nil, err
 	}
-	rest(ctx, burstRest)
+	chans.Sleep(ctx, burstRest)
 	after, err := t.tally(opGlance)
 	return []float64{peak / burstConnections, after.residentSince(before) / burstConnections}, err
 }

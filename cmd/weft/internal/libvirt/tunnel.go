@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/weft/weft/cmd/weft/internal/relay"
+	"github.com/weft/weft/internal/wait/chans"
 )
 
 const pingInterval = time.Second
@@ -146,10 +147,7 @@ func (t *Tunnel) watch(server net.Conn) error {
 		if _, err := io.ReadFull(server, ping[:]); err != nil {
 			return err
 		}
-		select {
-		case <-t.ctx.Done():
-		case <-time.After(pingInterval):
-		}
+		chans.Sleep(t.ctx, pingInterval)
 	}
 }
 
