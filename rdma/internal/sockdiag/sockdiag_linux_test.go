@@ -1,12 +1,14 @@
 package sockdiag
 
 import (
+	"encoding/binary"
 	"errors"
 	"net"
 	"net/netip"
 	"os"
 	"syscall"
 	"testing"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -75,4 +77,22 @@ func TestAConnectionTellsWhatIsUnread(t *testing.T) {
 	if s, err := Connection(netip.AddrPortFrom(local.Addr().Next(), local.Port()), remote); !errors.Is(err, ErrNotFound) {
 		t.Errorf("at another address: %+v, %v", s, err)
 	}
+}
+
+func FuzzAttributesAreSkippedWhole(f *testing.F) {
+	f.Add([]byte{1}, uint64(5))
+	f.Fuzz(func(t *testing.T, other []byte, arrived uint64) {
+		bytesArrived(other) // must end, without a panic
+		attribute := func(kind uint16, value []byte) []byte {
+			b := binary.NativeEndian.AppendUint16(nil, uint16(unix.SizeofNlAttr+len(value)))
+			b = append(binary.NativeEndian.AppendUint16(b, kind), value...)
+			return append(b, make([]byte, -len(b)&3)...)
+		}
+		info := make([]byte, unix.SizeofTCPInfo)
+		binary.NativeEndian.PutUint64(info[unsafe.Offsetof(unix.TCPInfo{}.Bytes_received):], arrived)
+		both := append(attribute(infoAttribute+1, other[:min(len(other), packetSize)]), attribute(infoAttribute, info)...)
+		if got := bytesArrived(both); got != arrived {
+			t.Errorf("got %d, want %d", got, arrived)
+		}
+	})
 }
