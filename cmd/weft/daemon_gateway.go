@@ -14,6 +14,13 @@ import (
 	"github.com/weft/weft/internal/gateway"
 )
 
+// identityHelp ends the help of a command that has registerBackend's flags.
+const identityHelp = `The backend sees every client at the gateway's own address, and gives it that address's
+rights, unless you give --transparent or --source. With --transparent, first run:
+
+  ip rule add from 127.0.0.0/8 iif lo table 123
+  ip route add local 0.0.0.0/0 dev lo table 123`
+
 // gatewayFlags are the flags of the serve and connect commands of nfs and smb.
 type gatewayFlags struct {
 	serviceFlags
@@ -32,7 +39,7 @@ func (f *gatewayFlags) register(cmd *cobra.Command) {
 func (f *gatewayFlags) registerBackend(cmd *cobra.Command, port int) {
 	flags := cmd.Flags()
 	flags.StringVar(&f.peer, "backend", "", fmt.Sprintf("forward to the TCP server at `ADDR`; the port is %d by default", port))
-	flags.BoolVar(&f.transparent, "transparent", false, "let the backend, on loopback, see each client's own address; needs CAP_NET_RAW and a route")
+	flags.BoolVar(&f.transparent, "transparent", false, "let the backend, on loopback, see each client's own address; needs CAP_NET_RAW and the routing commands above")
 	flags.Var(&f.sources, "source", "let the backend see a network's clients at an address of this host, written `CIDR=IP`; may be repeated")
 	_ = cmd.MarkFlagRequired("backend")
 }

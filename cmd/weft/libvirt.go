@@ -48,7 +48,7 @@ type libvirtMigrate struct {
 
 func (f *libvirtMigrate) command() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "migrate --to HOST -- [VIRSH OPTIONS] GUEST URI",
+		Use:   "migrate --to HOST [flags] -- [VIRSH OPTIONS] GUEST URI",
 		Short: `Run "virsh migrate", and carry the guest to "weft libvirt serve"`,
 		Long: `Run "virsh migrate" with the arguments after --, and carry the guest's memory and disks
 to "weft libvirt serve". Run it on the host that has the guest. It fails if virsh does.

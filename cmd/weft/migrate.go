@@ -61,6 +61,11 @@ func newMigrateSendCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "send --qmp SOCKET HOST[:PORT]",
 		Short: "Move this QEMU's guest to a receiver, or finish a move that broke off",
+		Long: `Move this QEMU's guest to "weft migrate receive", which must be waiting. Disks are not
+copied. Afterwards this QEMU stays, with the guest stopped, and is yours to end.
+
+A failure says where the guest is. If the move broke off half way, keep both QEMUs
+and run both commands again to finish it.`,
 		Example: `  weft migrate send --qmp /run/vm.qmp --channels 4 192.0.2.2:4444
 
   # For a guest that dirties memory faster than the link carries it

@@ -35,7 +35,7 @@ func (f *nfsFlags) register(cmd *cobra.Command) {
 	f.memory, f.inline = 128<<20, 4<<10
 	flags := cmd.Flags()
 	flags.Var(&f.memory, "memory", "hold at most `SIZE` of large messages, over all clients")
-	flags.Var(&f.inline, "inline", "offer to carry messages of up to `SIZE` inline")
+	flags.Var(&f.inline, "inline", "offer to send messages of up to `SIZE` in one piece, without an RDMA Read or Write")
 	flags.Var(newCountFlag(&f.credits, 32), "credits", "let each client have `N` calls in flight")
 }
 
@@ -53,7 +53,11 @@ func (f *nfsServe) command() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "serve --backend HOST[:PORT]",
 		Short: "Accept NFS over RDMA, and forward it to a TCP server",
-		Example: `  weft nfs serve --listen :20049 --backend 127.0.0.1:2049 --allow 192.0.2.0/24 --transparent
+		Long: `Accept NFS over RDMA, and forward it to a TCP server, the backend.
+For Linux's RDMA clients, the backend's export needs the option "insecure".
+
+` + identityHelp,
+		Example: `  weft nfs serve --backend 127.0.0.1 --allow 192.0.2.0/24 --transparent
 
   # Then, on a client
   mount -t nfs -o proto=rdma,port=20049 server:/export /mnt`,
@@ -92,7 +96,7 @@ func (f *nfsConnect) command() *cobra.Command {
 	}
 	f.register(cmd)
 	f.registerServer(cmd, "127.0.0.1:2049", "20049 by default")
-	cmd.Flags().BoolVar(&f.insecure, "insecure", false, "pass on calls from unprivileged ports even to a server that takes them for root's, as Linux's does")
+	cmd.Flags().BoolVar(&f.insecure, "insecure", false, "let in clients on unprivileged ports, although Linux's RDMA server treats every client as privileged")
 	return cmd
 }
 

@@ -38,6 +38,7 @@ then has that command's flags as keys:
       listen: rdma://:7471
       to: tcp://127.0.0.1:6379
 
+"run" may be nfs serve, nfs connect, smb serve, smb connect, libvirt serve, proxy or receive.
 SIGHUP reads the file and the certificates again, and no client is dropped.`,
 		Example: `  weft serve --config /etc/weft/weft.yaml
 

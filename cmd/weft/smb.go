@@ -64,7 +64,8 @@ func (f *smbServe) command() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "serve --backend HOST[:PORT]",
 		Short: "Accept SMB Direct, and forward it to a TCP server",
-		Example: `  weft smb serve --backend 127.0.0.1:445 --allow 192.0.2.0/24 --transparent
+		Long:  "Accept SMB Direct, and forward it to a TCP server, the backend.\n\n" + identityHelp,
+		Example: `  weft smb serve --backend 127.0.0.1 --allow 192.0.2.0/24 --transparent
 
   # Then, on a client
   mount -t cifs -o rdma,vers=3.1.1,user=alice //server/share /mnt`,
@@ -108,7 +109,7 @@ func (f *smbConnect) command() *cobra.Command {
 		Args: cobra.NoArgs,
 	}
 	f.register(cmd)
-	f.registerServer(cmd, "127.0.0.1:4450", "5445 on iWARP, otherwise 445 and then 5445")
+	f.registerServer(cmd, "127.0.0.1:4450", "by default 5445 on iWARP, and otherwise 445 and then 5445")
 	return cmd
 }
 

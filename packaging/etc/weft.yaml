@@ -10,7 +10,8 @@ services:
     to: tcp://127.0.0.1:6379
     #allow: [192.0.2.0/24]
 
-  # NFS over RDMA. "transparent" needs /usr/share/weft/transparent.conf.
+  # NFS over RDMA. For "transparent", first link /usr/share/weft/transparent.conf
+  # into /etc/systemd/system/weft.service.d, and run "systemctl daemon-reload".
   #- run: nfs serve
   #  backend: 127.0.0.1
   #  allow: [192.0.2.0/24]
