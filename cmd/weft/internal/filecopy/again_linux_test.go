@@ -205,3 +205,12 @@ func TestAFailedWriteEndsALargeFile(t *testing.T) {
 		}
 	}
 }
+
+func TestALargeFileNeedsNoSlot(t *testing.T) {
+	for w := newWriteBehind(nil); w != nil; w = newWriteBehind(nil) {
+		defer w.close()
+	}
+	want, to := tree{"image": noise(large)}, tempDir(t)
+	copyWith(t, receiverIn(t, to, false), Options{}, want.create(t, tempDir(t))+"/image")
+	want.check(t, to)
+}

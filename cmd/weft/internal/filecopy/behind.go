@@ -3,7 +3,6 @@ package filecopy
 import (
 	"io"
 	"os"
-	"sync"
 
 	"github.com/cespare/xxhash/v2"
 )
@@ -13,12 +12,21 @@ const (
 	behindSize    = 512 << 10
 )
 
-var behindMemory = sync.Pool{New: func() any { return new([behindBuffers][behindSize]byte) }}
+type behindMemory [behindBuffers][behindSize]byte
+
+// behindSlots bounds the memory. Further files at once keep enough threads writing without it.
+var behindSlots = func() chan *behindMemory {
+	slots := make(chan *behindMemory, 4)
+	for range cap(slots) {
+		slots <- nil // until it is needed
+	}
+	return slots
+}()
 
 // A writeBehind writes a large file while its next bytes are received and summed. The kernel lets
 // only one thread write to a file's cache at a time, so that thread should do nothing else.
 type writeBehind struct {
-	memory *[behindBuffers][behindSize]byte
+	memory *behindMemory
 	free   chan []byte
 	full   chan piece
 	ended  chan struct{}
@@ -30,10 +38,16 @@ type piece struct {
 	offset int64
 }
 
+// newWriteBehind returns nil if every slot is taken.
 func newWriteBehind(f *os.File) *writeBehind {
-	w := &writeBehind{
-		memory: behindMemory.Get().(*[behindBuffers][behindSize]byte),
-		free:   make(chan []byte, behindBuffers), full: make(chan piece, behindBuffers), ended: make(chan struct{}),
+	w := &writeBehind{free: make(chan []byte, behindBuffers), full: make(chan piece, behindBuffers), ended: make(chan struct{})}
+	select {
+	case w.memory = <-behindSlots:
+	default:
+		return nil
+	}
+	if w.memory == nil {
+		w.memory = new(behindMemory)
 	}
 	for i := range w.memory {
 		w.free <- w.memory[i][:]
@@ -73,6 +87,6 @@ func (w *writeBehind) copy(r io.Reader, x extent, sum *xxhash.Digest) error {
 func (w *writeBehind) close() error {
 	close(w.full)
 	<-w.ended
-	behindMemory.Put(w.memory)
+	behindSlots <- w.memory
 	return w.err
 }

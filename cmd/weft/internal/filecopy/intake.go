@@ -237,15 +237,9 @@ func (in *intake) take(o *offer) (err error) {
 		in.stored.count(&o.entry, same)
 		return in.keep(o)
 	case o.partial != nil:
-		err = in.storeLarge(o, func(f *os.File) error {
-			w := newWriteBehind(f)
-			err := in.receiveFile(f, o, func(x extent, sum *xxhash.Digest) error { return w.copy(unbuffered{in}, x, sum) })
-			return cmp.Or(w.close(), err)
-		})
+		err = in.storeLarge(o, func(f *os.File) error { return in.receiveLarge(f, o) })
 	default:
-		err = in.storeSmall(&o.entry, func(f *os.File) error {
-			return in.receiveFile(f, o, func(x extent, sum *xxhash.Digest) error { return in.copyTo(f, x, sum) })
-		})
+		err = in.storeSmall(&o.entry, func(f *os.File) error { return in.receiveFile(f, o) })
 	}
 	if errors.Is(err, errWithdrawn) {
 		in.noteWithdrawal(o)
@@ -264,8 +258,21 @@ func (u unbuffered) Read(p []byte) (int, error) {
 	return u.intake.Read(p)
 }
 
-// receiveFile has write take the bytes of each extent.
-func (in *intake) receiveFile(f *os.File, o *offer, write func(extent, *xxhash.Digest) error) error {
+func (in *intake) receiveFile(f *os.File, o *offer) error {
+	return in.receiveExtents(f, o, func(x extent, sum *xxhash.Digest) error { return in.copyTo(f, x, sum) })
+}
+
+func (in *intake) receiveLarge(f *os.File, o *offer) error {
+	w := newWriteBehind(f)
+	if w == nil {
+		return in.receiveFile(f, o)
+	}
+	err := in.receiveExtents(f, o, func(x extent, sum *xxhash.Digest) error { return w.copy(unbuffered{in}, x, sum) })
+	return cmp.Or(w.close(), err)
+}
+
+// receiveExtents has write take the bytes of each.
+func (in *intake) receiveExtents(f *os.File, o *offer, write func(extent, *xxhash.Digest) error) error {
 	sum := xxhash.New()
 	for end := o.start; ; {
 		x, err := readExtent(in.in)
