@@ -41,7 +41,8 @@ func (in *input) Read(p []byte) (int, error) {
 	n, err := in.source.Read(p)
 	in.mu.Lock()
 	defer in.mu.Unlock()
-	if in.since = (time.Time{}); in.givenUp && n > 0 {
+	in.since = time.Time{}
+	if in.givenUp && n > 0 {
 		in.lost = errLateInput
 		return 0, in.lost
 	}

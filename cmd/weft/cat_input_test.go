@@ -34,7 +34,8 @@ func TestCatGivesUpOnlyIdleInput(t *testing.T) {
 		peer.Close()
 		go io.WriteString(feed, "late") //nolint:errcheck // the loss shows it
 		<-sent
-		if source.Close(); !errors.Is(in.loss(), errLateInput) {
+		source.Close()
+		if !errors.Is(in.loss(), errLateInput) {
 			t.Error("late input was lost in silence")
 		}
 	})

@@ -55,7 +55,8 @@ func newWriteBehind(f *os.File) *writeBehind {
 	go func() {
 		defer close(w.ended)
 		for p := range w.full {
-			if _, w.err = f.WriteAt(p.data, p.offset); w.err != nil {
+			_, w.err = f.WriteAt(p.data, p.offset)
+			if w.err != nil {
 				return
 			}
 			w.free <- p.data[:behindSize]

@@ -229,7 +229,8 @@ func TestThePlanMeasuresOnRequest(t *testing.T) {
 	from := tree{"d": "dir", "d/a": "one", "d/b": "three"}.create(t, tempDir(t))
 	must(t, os.Link(from+"/d/a", from+"/d/c"))
 	plan, err := NewPlan(t.Context(), []string{from + "/d"}, Options{Measure: true})
-	if must(t, err); plan.Bytes != 8 {
+	must(t, err)
+	if plan.Bytes != 8 {
 		t.Errorf("it found %d bytes", plan.Bytes)
 	}
 }

@@ -126,7 +126,8 @@ func TestLongNamesDoNotPileUp(t *testing.T) {
 		must(t, s.storeSmall(&entry{name: fmt.Sprint(dir, i)}, func(*os.File) error { return nil }))
 	}
 	named := s.stored.Files
-	if must(t, s.close()); named == 0 {
+	must(t, s.close())
+	if named == 0 {
 		t.Error("all the files were still waiting")
 	}
 }

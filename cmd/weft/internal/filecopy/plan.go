@@ -65,7 +65,8 @@ func NewPlan(ctx context.Context, paths []string, options Options) (*Plan, error
 	}
 	empty := true
 	err := p.walk(true, func(e entry) error {
-		if empty = false; e.Kind == kindDirectory {
+		empty = false
+		if e.Kind == kindDirectory {
 			p.directories = append(p.directories, e)
 		} else if e.Kind == kindFile {
 			p.Bytes += e.Size

@@ -100,7 +100,8 @@ func (s *sending) run(ctx context.Context, l *link) error {
 // seals yields children first, since a sealed directory may be closed to the receiver.
 func (s *sending) seals(yield func(entry) bool) {
 	for _, e := range slices.Backward(s.directories) {
-		if e.Kind = kindSeal; !yield(e) {
+		e.Kind = kindSeal
+		if !yield(e) {
 			return
 		}
 	}
@@ -120,7 +121,8 @@ func (s *sending) spread(ctx context.Context, main *stream, token string) (hardL
 		defer close(batches)
 		emitted := 0
 		b := batcher{emit: func(batch []entry) error {
-			if emitted++; emitted > 1 && emitted <= s.options.Streams {
+			emitted++
+			if emitted > 1 && emitted <= s.options.Streams {
 				others.Go(func() { s.join(ctx, fail, token, batches) })
 			}
 			select {

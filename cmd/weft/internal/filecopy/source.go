@@ -53,7 +53,8 @@ func (s *sending) omit(e *entry, err error) bool {
 	}
 	s.locked(func() {
 		o := &s.omitted
-		if o.count++; o.count == 1 {
+		o.count++
+		if o.count == 1 {
 			o.first, o.linked = err, make(map[string]bool)
 		}
 		if e.Linked {

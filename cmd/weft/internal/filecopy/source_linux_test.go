@@ -26,7 +26,8 @@ type overhearing struct {
 func (o *overhearing) Read(p []byte) (int, error) {
 	n, err := o.Conn.Read(p)
 	if o.fn != nil {
-		if o.heard += string(p[:n]); strings.Contains(o.heard, o.word) {
+		o.heard += string(p[:n])
+		if strings.Contains(o.heard, o.word) {
 			o.fn()
 			o.fn = nil
 		}

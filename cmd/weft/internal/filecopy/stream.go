@@ -123,7 +123,8 @@ func (s *stream) sendSumsOf(e *entry, size int64) error {
 				return unreadable(e, err)
 			}
 			s.out, owed = binary.BigEndian.AppendUint64(s.out, sum), owed-1
-			if s.summed += min(e.Size-offset, blockSize); s.summed >= blockSize { // so that both ends read at once
+			s.summed += min(e.Size-offset, blockSize)
+			if s.summed >= blockSize { // so that both ends read at once
 				s.summed = 0
 				if err := s.flush(); err != nil {
 					return err
@@ -176,7 +177,8 @@ func (s *stream) sendFile(e *entry, start int64) (int64, error) {
 	err := reading(e, func(f *os.File) error {
 		for data := (extent{start, 0}); ; {
 			if data.size == 0 {
-				if data.size = e.Size - data.offset; e.sparse {
+				data.size = e.Size - data.offset
+				if e.sparse {
 					data = nextExtent(f, data.offset, e.Size)
 				}
 			}
