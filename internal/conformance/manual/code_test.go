@@ -16,6 +16,7 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/weft/weft/internal/testutil/lab"
 	"github.com/weft/weft/internal/testutil/prototest"
 )
 
@@ -66,6 +67,9 @@ var exportFiles = sync.OnceValues(func() (map[string]string, error) {
 })
 
 func newImporter(t *testing.T) types.Importer {
+	if lab.Inside() {
+		t.Skip("needs no device, and the go command takes minutes in a guest")
+	}
 	files, err := exportFiles()
 	prototest.Must(t, err)
 	return importer.ForCompiler(token.NewFileSet(), "gc", func(pkg string) (io.ReadCloser, error) { return os.Open(files[pkg]) })
