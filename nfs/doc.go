@@ -1,6 +1,7 @@
 // Package nfs carries NFS over RDMA for clients and servers that know only TCP.
 //
-// This serves the RDMA clients of one network from the NFS server on this host:
+// This serves the RDMA clients of one network from the NFS server on this host,
+// which gives them all the rights of 127.0.0.1:
 //
 //	gateway := &nfs.Gateway{
 //		Backend: "127.0.0.1:2049",

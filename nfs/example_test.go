@@ -45,6 +45,7 @@ func Example() {
 	client, err := dialer.DialContext(ctx, "rdma", ln.Addr().String())
 	check(err)
 	defer client.Close()
+	// The record mark, the XID 7, and a call in RPC 2 to procedure 0 of NFS 3, with no credential.
 	check(binary.Write(client, binary.BigEndian, []uint32{1<<31 | 40, 7, 0, 2, 100003, 3, 0, 0, 0, 0, 0}))
 	var reply [7]uint32
 	check(binary.Read(client, binary.BigEndian, &reply))

@@ -22,7 +22,8 @@
 // commits, which the Sender does only once the source has stopped and the
 // destination holds the guest's state. A failure before that leaves the source
 // running. After it, the source is started again only on the Receiver's word that
-// the destination never ran.
+// the destination never ran. After a move the source's QEMU stays, with the guest
+// stopped, and is the caller's to end.
 //
 // # Failures
 //

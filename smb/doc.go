@@ -1,6 +1,7 @@
 // Package smb carries SMB 3 over RDMA for clients and servers that know only TCP.
 //
-// This serves the RDMA clients of one network from the Samba on this host:
+// This serves the RDMA clients of one network from the Samba on this host, which
+// takes them all for 127.0.0.1:
 //
 //	gateway := &smb.Gateway{
 //		Backend: "127.0.0.1:445",
