@@ -116,10 +116,6 @@ type Caps struct {
 	// Windows reports that the endpoint is a [WindowBinder] whose Bind works.
 	Windows bool
 
-	// SharedCompletions reports that the endpoint has no completion queue on a device
-	// to itself, because its [Group] shares one or because the provider needs none.
-	SharedCompletions bool
-
 	// SharedReceive, if not 0, reports that messages arrive in buffers that the Group
 	// shares, and are copied from there. Receives then need no registered memory or
 	// key, and a longer message than this may end the connection.

@@ -127,7 +127,7 @@ func (c *Conn) RemoteAddr() net.Addr { return c.transport.Remote }
 // Provider returns the name of the provider that carries the connection.
 func (c *Conn) Provider() string { return c.transport.Choice.Provider }
 
-// Choice also tells why each faster provider was passed over, on the side that dialed.
+// Choice returns the provider and, on the side that dialed, why each faster one was passed over.
 func (c *Conn) Choice() auto.Choice { return c.transport.Choice }
 
 // Stream returns c as the TCP connection that would carry its messages, each behind

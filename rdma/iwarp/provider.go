@@ -117,9 +117,7 @@ func grant(cfg rdma.Config) rdma.Caps {
 		Window:         window,
 		Invalidate:     true,
 		SendInvalidate: true,
-
-		SharedCompletions: true,
-		SharedReceive:     check.SharedReceive(cfg.Group),
+		SharedReceive:  check.SharedReceive(cfg.Group),
 	}
 	if cfg.Inline < 0 {
 		caps.Inline = 0

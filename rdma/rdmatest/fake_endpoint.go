@@ -74,7 +74,6 @@ func (k *link) newEndpoint(local, remote rdma.Addr, cfg rdma.Config) *endpoint {
 		caps.SharedReceive = 0
 	}
 	caps.WaitsForReceive = caps.WaitsForReceive && caps.SharedReceive == 0
-	caps.SharedCompletions = cfg.Group != nil
 	e := &endpoint{
 		fake: f, link: k, caps: caps, local: local, remote: remote,
 		changed: sync.NewCond(&f.mu),

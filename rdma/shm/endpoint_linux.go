@@ -84,9 +84,7 @@ func newEndpoint(conn *net.UnixConn, s segment, side int, cfg rdma.Config) *endp
 			Invalidate:      true,
 			SendInvalidate:  true,
 			WaitsForReceive: true,
-
-			SharedCompletions: true,
-			SharedReceive:     check.SharedReceive(cfg.Group),
+			SharedReceive:   check.SharedReceive(cfg.Group),
 		},
 		side:          side,
 		segment:       s,

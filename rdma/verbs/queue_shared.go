@@ -69,7 +69,6 @@ func (q *sharedQueue) admit(e *endpoint) *share {
 	}
 	q.members++
 	q.free -= q.need(e)
-	e.caps.SharedCompletions = true
 	if q.receives != nil {
 		e.caps.SharedReceive, e.caps.WaitsForReceive = q.receives.size, false
 	}

@@ -50,7 +50,7 @@ func TestAGroupSharesWhatIsSafe(t *testing.T) {
 			}
 			for i, ep := range ends {
 				c, shares := ep.Caps(), i >= 2
-				if c.SharedCompletions != shares || (c.SharedReceive == size) != (shares && !d.IWARP) || (c.Transport == rdma.TransportRoCE) == d.IWARP {
+				if (c.SharedReceive == size) != (shares && !d.IWARP) || (c.Transport == rdma.TransportRoCE) == d.IWARP {
 					t.Errorf("endpoint %d has %+v", i, c)
 				}
 				must(t, ep.Close())
