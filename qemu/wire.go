@@ -1,8 +1,6 @@
 package qemu
 
 import (
-	"encoding/binary"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -10,6 +8,7 @@ import (
 	"time"
 
 	"github.com/weft/weft/internal/check"
+	"github.com/weft/weft/internal/wire/jsonmsg"
 	"github.com/weft/weft/rdma"
 )
 
@@ -99,33 +98,19 @@ func (p plan) check() error {
 
 func writeMessage(w io.Writer, m message) error {
 	m.Reason = fmt.Sprintf("%.600s", m.Reason) // fits even if every character is escaped
-	body, err := json.Marshal(m)
-	if err == nil {
-		_, err = w.Write(append(binary.BigEndian.AppendUint32(nil, uint32(len(body))), body...))
-	}
+	_, err := w.Write(jsonmsg.Append(nil, m))
 	return err
 }
 
 var errStranger = check.Violation("the peer is not weft migrate, or only one end uses TLS")
 
 // readMessage reads no further than the message.
-func readMessage(r io.Reader) (m message, err error) {
-	var head [4]byte
-	if _, err := io.ReadFull(r, head[:]); err != nil {
-		return m, err
+func readMessage(r io.Reader) (message, error) {
+	m, err := jsonmsg.Read[message](r, maxMessage)
+	if errors.Is(err, jsonmsg.ErrMalformed) {
+		err = errStranger
 	}
-	size := binary.BigEndian.Uint32(head[:])
-	if size > maxMessage {
-		return m, errStranger
-	}
-	body := make([]byte, size)
-	if _, err := io.ReadFull(r, body); err != nil {
-		return m, err
-	}
-	if json.Unmarshal(body, &m) != nil {
-		return message{}, errStranger
-	}
-	return m, nil
+	return m, err
 }
 
 // An abortError is the peer's reason for giving up.

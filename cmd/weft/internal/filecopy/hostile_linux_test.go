@@ -15,6 +15,8 @@ import (
 	"time"
 
 	"github.com/cespare/xxhash/v2"
+
+	"github.com/weft/weft/internal/wire/jsonmsg"
 )
 
 // script is a connection that has all its input ready.
@@ -61,7 +63,7 @@ var versions = []struct {
 	encode       func(item) []byte
 }{
 	{[]byte(magic1), header1{}.append(nil, ""), item.version1},
-	{appendMessage([]byte(magic), hello{}), []byte{0, endOfCopy}, item.version2},
+	{jsonmsg.Append([]byte(magic), hello{}), []byte{0, endOfCopy}, item.version2},
 }
 
 // receiveScript checks that nothing outside the directory changes, whatever comes.
@@ -145,7 +147,7 @@ func FuzzSend(f *testing.F) {
 	must(f, err)
 	opening := append([]byte(magic), make([]byte, nonceSize)...)
 	for _, r := range []reply{{Token: "t"}, {Compare: []int64{1}}, {Start: []int64{0}}, {Done: true, NotKept: []Loss{{What: "\x1b"}}}} {
-		opening = appendMessage(opening, r)
+		opening = jsonmsg.Append(opening, r)
 		f.Add(opening)
 	}
 	f.Add(appendVerdict1(nil, errors.New("\x1b")))

@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"github.com/cespare/xxhash/v2"
+
+	"github.com/weft/weft/internal/wire/jsonmsg"
 )
 
 // An intake is the receiver's end of one stream.
@@ -54,7 +56,7 @@ func (in *intake) write(b []byte) error {
 	return err
 }
 
-func (in *intake) say(r reply) error { return in.write(appendMessage(nil, r)) }
+func (in *intake) say(r reply) error { return in.write(jsonmsg.Append(nil, r)) }
 
 // sayBusy keeps the sender from taking long work on files for a stall.
 func (in *intake) sayBusy() {

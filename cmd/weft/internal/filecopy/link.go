@@ -15,6 +15,7 @@ import (
 
 	"github.com/weft/weft/cmd/weft/internal/relay"
 	"github.com/weft/weft/internal/wait/chans"
+	"github.com/weft/weft/internal/wire/jsonmsg"
 )
 
 // A link is the sender's end of one connection. It reads all the time, since
@@ -73,7 +74,7 @@ func (l *link) read(ctx context.Context) error {
 	}
 	close(l.greeted)
 	for {
-		r, err := readMessage[reply](l.conn)
+		r, err := jsonmsg.Read[reply](l.conn, maxMessage)
 		switch {
 		case err != nil:
 			return silence{err}
@@ -81,10 +82,7 @@ func (l *link) read(ctx context.Context) error {
 			return refusal(r.Failure)
 		case r.Busy: // we may be waiting for room to write, or for an answer
 			_ = l.conn.SetWriteDeadline(time.Now().Add(stallTimeout)) // a failure shows in the write
-			select {
-			case l.busy <- struct{}{}:
-			default:
-			}
+			chans.Signal(l.busy)
 			continue
 		}
 		select {
@@ -140,7 +138,7 @@ func (l *link) ask() (reply, error) {
 			return r, nil
 		case <-l.ended:
 			if len(l.replies) == 0 {
-				return reply{}, cmp.Or(l.err, errMalformedMessage)
+				return reply{}, cmp.Or(l.err, jsonmsg.ErrMalformed)
 			}
 			return <-l.replies, nil
 		case <-l.busy:
@@ -157,7 +155,7 @@ func await[T any](l *link, c <-chan T) (value T, ok bool, err error) {
 		case value, ok = <-c:
 			return value, ok, nil
 		case <-l.ended:
-			err = cmp.Or(l.err, errMalformedMessage)
+			err = cmp.Or(l.err, jsonmsg.ErrMalformed)
 		case <-time.After(heartbeat):
 			l.out = binary.BigEndian.AppendUint16(l.out, stillHere)
 			err = l.flush()

@@ -13,6 +13,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/weft/weft/internal/wire/jsonmsg"
 )
 
 // A Receiver stores what senders send. Its root keeps every name, and every link
@@ -72,7 +74,7 @@ func (r *Receiver) receive(conn net.Conn, mayBegin bool) (Summary, error) {
 	var last []byte
 	if opening == magic || err == nil && first.Mode&knowsBetter != 0 {
 		err = in.receiveVersion2(opening == magic1, mayBegin)
-		last = appendMessage(nil, reply{Done: true, Failure: verdict(err), NotKept: in.lost.all()})
+		last = jsonmsg.Append(nil, reply{Done: true, Failure: verdict(err), NotKept: in.lost.all()})
 	} else {
 		switch {
 		case opening != magic1:
@@ -104,7 +106,7 @@ func (in *intake) receiveVersion2(afterVersion1, mayBegin bool) error {
 	if err != nil {
 		return err
 	}
-	h, err := readMessage[hello](in.in)
+	h, err := jsonmsg.Read[hello](in.in, maxMessage)
 	in.limit = time.Time{}
 	switch {
 	case err != nil:

@@ -9,6 +9,7 @@ import (
 	"sync"
 
 	"github.com/weft/weft/internal/wait/chans"
+	"github.com/weft/weft/internal/wire/jsonmsg"
 )
 
 // A Watcher hears how a copy goes, from one goroutine at a time. Either function may be nil.
@@ -71,7 +72,7 @@ func (s *sending) run(ctx context.Context, l *link) error {
 	} else if err := s.tryVersion1(l); !errors.Is(err, errGreeted) {
 		return err
 	}
-	l.out = appendMessage(l.out, hello{DryRun: o.DryRun, Quick: o.Quick, Owners: o.Owners})
+	l.out = jsonmsg.Append(l.out, hello{DryRun: o.DryRun, Quick: o.Quick, Owners: o.Owners})
 	welcome, err := l.ask()
 	if _, refused := errors.AsType[refusal](err); refused && !chans.Closed(l.greeted) {
 		return errors.New("the receiver is an older weft, which has no --dry-run, --owners or --xattrs")
@@ -167,7 +168,7 @@ func (s *sending) join(ctx context.Context, fail context.CancelCauseFunc, token 
 	}
 	st := &stream{sending: s, link: newLink(ctx, conn)}
 	defer st.close()
-	st.out = appendMessage(append(st.out, magic...), hello{Join: token})
+	st.out = jsonmsg.Append(append(st.out, magic...), hello{Join: token})
 	if _, err := st.ask(); err != nil {
 		return
 	}

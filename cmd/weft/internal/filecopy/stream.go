@@ -8,6 +8,8 @@ import (
 	"path"
 
 	"github.com/cespare/xxhash/v2"
+
+	"github.com/weft/weft/internal/wire/jsonmsg"
 )
 
 // usualBatch is the size from which a batch ends with its directory. Streams that write to one directory wait for its lock.
@@ -88,7 +90,7 @@ func (s *stream) offer(batch []entry) error {
 		return err
 	}
 	if len(answer.Start) != len(batch) {
-		return errMalformedMessage
+		return jsonmsg.ErrMalformed
 	}
 	for i, start := range answer.Start {
 		if err := s.send(&batch[i], start); err != nil {
@@ -105,7 +107,7 @@ func (s *stream) sendSums(batch []entry, sizes []int64) error {
 			continue
 		}
 		if e.Kind != kindFile || size < 0 || size > e.Size {
-			return errMalformedMessage
+			return jsonmsg.ErrMalformed
 		}
 		if err := s.sendSumsOf(e, size); err != nil {
 			return err
@@ -146,7 +148,7 @@ func (s *stream) sendSumsOf(e *entry, size int64) error {
 func (s *stream) send(e *entry, start int64) (err error) {
 	switch {
 	case start < withdrawn || start > e.Size:
-		return errMalformedMessage
+		return jsonmsg.ErrMalformed
 	case e.Kind != kindFile:
 	case start < 0 || s.options.DryRun:
 		s.advance(e, e.Size)
@@ -216,7 +218,7 @@ func (s *stream) end() ([]Loss, error) {
 	s.out = binary.BigEndian.AppendUint16(s.out, endOfCopy)
 	answer, err := s.ask()
 	if err != nil || !answer.Done {
-		return nil, cmp.Or(err, errMalformedMessage)
+		return nil, cmp.Or(err, jsonmsg.ErrMalformed)
 	}
 	<-s.ended // so that closing does not reset it
 	return answer.NotKept, nil

@@ -3,7 +3,6 @@ package filecopy
 import (
 	"bufio"
 	"encoding/binary"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -103,32 +102,6 @@ func readUint64(r *bufio.Reader) (uint64, error) {
 	}
 	_, _ = r.Discard(8) // they are there
 	return binary.BigEndian.Uint64(b), nil
-}
-
-// appendMessage adds JSON after a length of four bytes.
-func appendMessage[M hello | reply](b []byte, m M) []byte {
-	text, _ := json.Marshal(m) // it has nothing that can fail
-	return append(binary.BigEndian.AppendUint32(b, uint32(len(text))), text...)
-}
-
-var errMalformedMessage = errors.New("the peer sent a malformed message")
-
-func readMessage[M hello | reply](r io.Reader) (m M, err error) {
-	var size uint32
-	if err := binary.Read(r, binary.BigEndian, &size); err != nil {
-		return m, err
-	}
-	if size > maxMessage {
-		return m, errMalformedMessage
-	}
-	text := make([]byte, size)
-	if _, err := io.ReadFull(r, text); err != nil {
-		return m, err
-	}
-	if json.Unmarshal(text, &m) != nil {
-		return m, errMalformedMessage
-	}
-	return m, nil
 }
 
 var errCutShort = errors.New("the sender stopped before the end")
