@@ -100,6 +100,11 @@ func (f *follower) look() {
 	if f.following {
 		f.compareDevices()
 		f.dropDeaf()
+		for _, s := range slices.Backward(f.layout.slots) {
+			if s.links != nil {
+				f.followLinks(s)
+			}
+		}
 	}
 	due := len(f.devices) > 0 && (start.Before(f.eagerUntil) || !start.Before(f.nextRetry))
 	for i, s := range slices.Backward(f.snapshot()) {

@@ -7,13 +7,16 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"os"
 	"os/exec"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/weft/weft/internal/testutil/lab"
+	"github.com/weft/weft/internal/testutil/prototest"
 	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/rdma/auto"
 )
@@ -243,4 +246,35 @@ func TestDevicesComeAndGo(t *testing.T) {
 			l.mustServe("verbs", ip, "verbs")
 		})
 	}
+}
+
+// Beside Soft-iWARP the wildcard is a socket on each interface.
+func TestInterfacesComeAndGo(t *testing.T) {
+	lab.Devices(t)
+	l, ip := follow(t, "rdma", ":0"), netip.MustParseAddr("198.51.100.17")
+	awaitSockets := func(want int) {
+		t.Helper()
+		prototest.Eventually(t, fmt.Sprint(want, " listening sockets"), func() bool { return listeningAt(t, l.Addr().Port) == want })
+	}
+	before := listeningAt(t, l.Addr().Port)
+	for range 2 {
+		shell(t, "ip link add late up type dummy; ip addr add %v/28 dev late", ip)
+		awaitSockets(before + 1)
+		l.mustServe("iwarp", ip, "iwarp")
+		shell(t, "ip link del late")
+		awaitSockets(before)
+	}
+	l.mustServe("iwarp", netip.MustParseAddr("127.0.0.1"), "iwarp")
+	if len(l.changes) > 0 {
+		t.Errorf("the listener reported %+v", <-l.changes)
+	}
+}
+
+func listeningAt(t *testing.T, port uint16) (sockets int) {
+	for _, table := range []string{"/proc/net/tcp", "/proc/net/tcp6"} {
+		text, err := os.ReadFile(table)
+		prototest.Must(t, err)
+		sockets += len(regexp.MustCompile(fmt.Sprintf(`:%04X 0+:0000 0A `, port)).FindAll(text, -1))
+	}
+	return sockets
 }

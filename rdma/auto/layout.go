@@ -23,17 +23,18 @@ type layout struct {
 	opt          rdma.ListenOptions // for the next provider to join
 	holder       syscall.Conn       // the TCP socket at addr, if any
 	perInterface bool               // it is one of several
-	links        []string           // the interfaces that those are on
+	device       string             // the provider that needs the TCP port itself, if any
 	slots        []*slot            // fastest first
 }
 
 // A slot is one provider's part in a layout.
 type slot struct {
 	provider  rdma.Provider
-	listeners []*member // several only if there is one for each interface
-	errs      []error   // why there are not more
-	awaited   bool      // it has none, and may be able to listen later
-	returning bool      // it is awaited, and has listened before
+	listeners []*member    // several only if there is one for each interface
+	links     map[int]link // those interfaces, by index; otherwise nil
+	errs      []error      // why there are not more
+	awaited   bool         // it has none, and may be able to listen later
+	returning bool         // it is awaited, and has listened before
 }
 
 // A member gives a provider's listener an identity, since its own type may not be comparable.
@@ -101,7 +102,7 @@ func (y *layout) shared() bool { return y.opt.TCPListener != nil || socket.Reuse
 // gives up on a device if a wildcard listener cannot be put on it.
 func (y *layout) obstructs(device string) error {
 	link, soft := devices.SoftIWARP(os.DirFS("/"), device)
-	if soft && y.holder != nil && (!y.perInterface || slices.Contains(y.links, link)) {
+	if soft && y.holder != nil && (!y.perInterface || y.listensOn(link)) {
 		return check.Unavailable("Soft-iWARP needs the TCP port that this listener holds, so Linux lets no program use %s; "+
 			"stop the listener, add the device anew, and listen again", device)
 	}

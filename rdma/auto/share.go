@@ -8,6 +8,7 @@ import (
 	"slices"
 	"syscall"
 
+	"github.com/weft/weft/internal/addrs"
 	"github.com/weft/weft/rdma"
 	"github.com/weft/weft/rdma/internal/handshake"
 )
@@ -22,32 +23,20 @@ func listenBeside(ctx context.Context, providers []rdma.Provider, device int, ad
 		return nil, err
 	}
 	y := newLayout(providers, addr, opt)
-	y.addr = first.Addr()
+	y.addr, y.device = first.Addr(), providers[device].Name()
 	for i, s := range slices.Backward(y.slots) {
-		try := func(ctx context.Context, where string) (listens bool) {
-			ln, err := s.provider.Listen(ctx, addr, y.opt)
-			if errors.Is(err, syscall.EADDRINUSE) {
-				err = fmt.Errorf("a kernel iWARP device holds the TCP port on %s for %s", where, providers[device].Name())
-			}
-			if err != nil {
-				s.errs = slices.Insert(s.errs, 0, err)
-				return false
-			}
-			y.add(s, ln)
-			return true
-		}
 		switch {
 		case i == device:
 			y.add(s, first)
 		case isWildcard(addr) && y.opt.PortHolder == nil:
-			y.perInterface = true
-			for _, link := range links() {
-				if try(handshake.OnInterface(ctx, link), link) {
-					y.links = append(y.links, link)
-				}
+			y.perInterface, s.links = true, make(map[int]link)
+			for _, iface := range s.newLinks(interfaces()) {
+				ln, err := s.provider.Listen(handshake.OnInterface(ctx, iface.Name), addr, y.opt)
+				s.links[iface.Index] = link{iface.Name, y.addBeside(s, iface.Name, ln, err)}
 			}
 		default:
-			try(ctx, addr.IP.String())
+			ln, err := s.provider.Listen(ctx, addr, y.opt)
+			y.addBeside(s, addr.IP.String(), ln, err)
 		}
 	}
 	if err := ctx.Err(); err != nil {
@@ -57,16 +46,89 @@ func listenBeside(ctx context.Context, providers []rdma.Provider, device int, ad
 	return y, nil
 }
 
-// links names the interfaces that have addresses. Loopback comes first, so that
-// its socket is the PortHolder for shared memory.
-func links() (names []string) {
+// addBeside records the outcome of listening at where, and returns nil for a failure.
+func (y *layout) addBeside(s *slot, where string, ln rdma.Listener, err error) *member {
+	if errors.Is(err, syscall.EADDRINUSE) {
+		err = fmt.Errorf("a kernel iWARP device holds the TCP port on %s for %s", where, y.device)
+	}
+	if err != nil {
+		s.errs = slices.Insert(s.errs, 0, err)
+		return nil
+	}
+	return y.add(s, ln)
+}
+
+// A link is a network interface that a provider has been tried on. It is tried only once,
+// so that a device which is removed from it can come back.
+type link struct {
+	name     string
+	listener *member // nil if it cannot listen there
+}
+
+func interfaces() []net.Interface {
 	all, _ := net.Interfaces() // with none, only the device listens
-	for _, link := range all {
-		if link.Flags&net.FlagLoopback != 0 {
-			names = slices.Insert(names, 0, link.Name)
-		} else if addrs, _ := link.Addrs(); len(addrs) > 0 {
-			names = append(names, link.Name)
+	return all
+}
+
+// newLinks returns the interfaces that have addresses and have not been tried. Loopback
+// comes first, so that its socket is the PortHolder for shared memory.
+func (s *slot) newLinks(all []net.Interface) (found []net.Interface) {
+	for _, iface := range all {
+		switch _, tried := s.links[iface.Index]; {
+		case tried:
+		case iface.Flags&net.FlagLoopback != 0:
+			found = slices.Insert(found, 0, iface)
+		case len(addrs.OfInterface(&iface)) > 0:
+			found = append(found, iface)
 		}
 	}
-	return names
+	return found
+}
+
+// listensOn reports whether a socket is bound to the named interface.
+func (y *layout) listensOn(name string) bool {
+	for _, s := range y.slots {
+		for _, l := range s.links {
+			if l.name == name && l.listener != nil {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+// followLinks does for the sockets of s what the kernel does for one on the wildcard. Only
+// the follower uses s.links.
+func (f *follower) followLinks(s *slot) {
+	all := interfaces()
+	for index, l := range s.links {
+		if len(all) > 0 && !slices.ContainsFunc(all, func(iface net.Interface) bool { return iface.Index == index }) {
+			delete(s.links, index)
+			if l.listener != nil {
+				f.retire(s, l.listener)
+			}
+		}
+	}
+	for _, iface := range s.newLinks(all) {
+		ln, err := s.provider.Listen(handshake.OnInterface(f.taking, iface.Name), f.layout.asked, f.layout.opt)
+		if err != nil && !errors.Is(err, syscall.EADDRINUSE) {
+			continue // such as a lack of descriptors, so the next look tries again
+		}
+		f.mu.Lock()
+		added := f.layout.addBeside(s, iface.Name, ln, err)
+		if added != nil {
+			f.forward(added)
+		}
+		f.mu.Unlock()
+		s.links[iface.Index] = link{iface.Name, added}
+	}
+}
+
+// retire closes ln once it has no more requests. That is no loss of its provider.
+func (f *follower) retire(s *slot, ln *member) {
+	f.mu.Lock()
+	s.listeners = slices.DeleteFunc(slices.Clone(s.listeners), func(other *member) bool { return other == ln })
+	f.retired = append(f.retired, ln)
+	f.mu.Unlock()
+	drainAll([]*member{ln})
 }
