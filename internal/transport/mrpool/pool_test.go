@@ -94,7 +94,7 @@ func TestGetGivesUp(t *testing.T) {
 	want(t.Context(), 1, false, net.ErrClosed)
 }
 
-func TestPairSharesLockedMemory(t *testing.T) {
+func TestTwoPoolsShareLockedMemory(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		first, second := NewPair(1 << 20)
 		user := &User{Memory: locker{locked: new(atomic.Int64), limit: int64(Size(1))}}
