@@ -239,7 +239,7 @@ func TestStockClientsMayPingAsThePolicySays(t *testing.T) {
 		ping              = "\x00\x00\x08\x06\x00\x00\x00\x00\x00pingpong"
 		pings             = 10 // package grpc ends a connection at the fourth ping that comes too soon
 	)
-	lenient := keepalive.EnforcementPolicy{MinTime: time.Nanosecond, PermitWithoutStream: true}
+	lenient := keepalive.EnforcementPolicy{MinTime: -time.Second, PermitWithoutStream: true}
 	for policy, tolerated := range map[keepalive.EnforcementPolicy]bool{{}: false, lenient: true} {
 		conn, err := net.Dial("tcp", serve(t, weftgrpc.NewServer(weftgrpc.KeepaliveEnforcementPolicy(policy)), listen(t, anyPort), echoing()))
 		must(t, err)

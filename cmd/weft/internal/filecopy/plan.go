@@ -76,7 +76,7 @@ func NewPlan(ctx context.Context, paths []string, options Options) (*Plan, error
 		}
 		return nil
 	}, func(e *entry, err error) error {
-		if errors.Is(err, fs.ErrNotExist) { // it has gone since it was listed
+		if errors.Is(err, fs.ErrNotExist) || errors.Is(err, errChanged) { // the second walk sees what is there then
 			return nil
 		}
 		return unreadable(e, err)
@@ -105,7 +105,7 @@ func rootAt(path string) (e entry, err error) {
 // no list of files, so that its size does not depend on their number.
 func (p *Plan) walk(first bool, visit func(entry) error, miss func(*entry, error) error) error {
 	names := make(map[fileID]string) // the first of each file that has several
-	look := func(e entry) error {
+	look := func(e entry, miss func(*entry, error) error) error {
 		info, err := os.Lstat(e.path)
 		if err != nil {
 			if p.excludes(e.name, false) {
@@ -131,7 +131,7 @@ func (p *Plan) walk(first bool, visit func(entry) error, miss func(*entry, error
 		return visit(e)
 	}
 	for _, root := range p.roots {
-		if err := look(root); err != nil {
+		if err := look(root, miss); err != nil {
 			return err
 		}
 	}
@@ -141,9 +141,10 @@ func (p *Plan) walk(first bool, visit func(entry) error, miss func(*entry, error
 			switch {
 			case err != nil:
 				err = miss(&dir, err)
-			case first && !p.options.Measure && child.Type().IsRegular() && !isLeftover(child.Name()):
-			default:
-				err = look(entry{name: dir.name + "/" + child.Name(), path: filepath.Join(dir.path, child.Name())})
+			case !first || !child.Type().IsRegular() || isLeftover(child.Name()):
+				err = look(dir.child(child.Name()), miss)
+			case p.options.Measure: // which must not change the outcome, so a miss is left to the second walk
+				err = look(dir.child(child.Name()), func(*entry, error) error { return nil })
 			}
 			if err != nil {
 				return err
@@ -153,23 +154,38 @@ func (p *Plan) walk(first bool, visit func(entry) error, miss func(*entry, error
 	return nil
 }
 
+func (e *entry) child(base string) entry {
+	return entry{name: e.name + "/" + base, path: filepath.Join(e.path, base)}
+}
+
 const listRun = 16 << 10
 
-// children lists a directory in sorted runs, since all of a huge one would fill the memory.
+// children lists a directory in sorted runs, since all of a huge one would fill the memory. It ends with
+// errChanged if there were changes between runs: on btrfs or tmpfs, a file that is replaced then may be missed.
 func children(path string) iter.Seq2[fs.DirEntry, error] {
 	return func(yield func(fs.DirEntry, error) bool) {
 		dir, err := os.OpenFile(path, os.O_RDONLY|noWait, 0)
-		if err == nil {
-			defer dir.Close()
+		if err != nil {
+			yield(nil, err)
+			return
 		}
+		defer dir.Close()
+		before, err := dir.Stat()
+		listed := 0
 		for err == nil {
 			var list []fs.DirEntry
 			list, err = dir.ReadDir(listRun)
+			listed += len(list)
 			slices.SortFunc(list, func(a, b fs.DirEntry) int { return strings.Compare(a.Name(), b.Name()) })
 			for _, child := range list {
 				if !yield(child, nil) {
 					return
 				}
+			}
+		}
+		if err == io.EOF && listed >= listRun {
+			if after, statErr := dir.Stat(); statErr == nil && !after.ModTime().Equal(before.ModTime()) {
+				err = errChanged
 			}
 		}
 		if err != io.EOF {

@@ -7,7 +7,9 @@ import (
 	"os"
 	"os/exec"
 	"strings"
+	"sync"
 	"testing"
+	"time"
 )
 
 // afterOffer returns a trial that calls fn once the receiver has an offer of name, and before it answers.
@@ -93,6 +95,29 @@ func TestAHugeDirectoryIsListedWhole(t *testing.T) {
 	}
 	if len(listed) != listRun+1 {
 		t.Errorf("it listed %d names", len(listed))
+	}
+
+	must(t, os.Chtimes(dir, time.Time{}, time.Unix(1, 0))) // so that even a coarse clock shows a change
+	var last error
+	change := sync.OnceFunc(func() { must(t, os.Remove(dir+"/f")) })
+	for _, last = range children(dir) {
+		change()
+	}
+	if !errors.Is(last, errChanged) {
+		t.Errorf("a listing that may have missed a name ended with %v", last)
+	}
+}
+
+func TestMeasuringDoesNotChangeWhatIsSent(t *testing.T) {
+	from := tree{"d": "dir", "d/a": "a", "d/closed": "dir", "d/closed/f": "x"}.create(t, tempDir(t))
+	must(t, os.Chmod(from+"/d/closed", 0o444))
+	defer func() { must(t, os.Chmod(from+"/d/closed", 0o755)) }()
+	for _, measure := range []bool{false, true} {
+		var err error
+		unprivileged(t, func() { _, err = NewPlan(t.Context(), []string{from + "/d"}, Options{Measure: measure}) })
+		if err != nil {
+			t.Errorf("with Measure %v, one file stops the copy: %v", measure, err)
+		}
 	}
 }
 
