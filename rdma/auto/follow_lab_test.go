@@ -270,6 +270,28 @@ func TestInterfacesComeAndGo(t *testing.T) {
 	}
 }
 
+func TestAnInterfaceThatComesBackIsLeftToItsDevice(t *testing.T) {
+	lab.Devices(t)
+	ip := netip.MustParseAddr("198.51.100.17")
+	plug := func() { shell(t, "ip link add again up type dummy; ip addr add %v/28 dev again", ip) }
+	const addDevice, unplug = "rdma link add again type siw netdev again", "rdma link del again; ip link del again"
+	plug()
+	shell(t, addDevice)
+	l := follow(t, "rdma", ":0")
+	shell(t, unplug)
+	l.await(loss, "again")
+	plug()
+	shell(t, "ip link add later up type dummy; ip addr add 198.51.100.33/28 dev later")
+	defer shell(t, "ip link del later")
+	prototest.Eventually(t, "the listener to see both", func() bool {
+		conn, err := net.Dial("tcp", fmt.Sprint("198.51.100.33:", l.Addr().Port))
+		return err == nil && conn.Close() == nil
+	})
+	shell(t, addDevice)
+	defer shell(t, unplug)
+	l.await(gain, "again")
+}
+
 func listeningAt(t *testing.T, port uint16) (sockets int) {
 	for _, table := range []string{"/proc/net/tcp", "/proc/net/tcp6"} {
 		text, err := os.ReadFile(table)

@@ -30,11 +30,12 @@ type layout struct {
 // A slot is one provider's part in a layout.
 type slot struct {
 	provider  rdma.Provider
-	listeners []*member    // several only if there is one for each interface
-	links     map[int]link // those interfaces, by index; otherwise nil
-	errs      []error      // why there are not more
-	awaited   bool         // it has none, and may be able to listen later
-	returning bool         // it is awaited, and has listened before
+	listeners []*member       // several only if there is one for each interface
+	links     map[int]link    // those interfaces, by index; otherwise nil
+	avoided   map[string]bool // the names of the others
+	errs      []error         // why there are not more
+	awaited   bool            // it has none, and may be able to listen later
+	returning bool            // it is awaited, and has listened before
 }
 
 // A member gives a provider's listener an identity, since its own type may not be comparable.

@@ -29,10 +29,10 @@ func listenBeside(ctx context.Context, providers []rdma.Provider, device int, ad
 		case i == device:
 			y.add(s, first)
 		case isWildcard(addr) && y.opt.PortHolder == nil:
-			y.perInterface, s.links = true, make(map[int]link)
+			y.perInterface, s.links, s.avoided = true, make(map[int]link), make(map[string]bool)
 			for _, iface := range s.newLinks(interfaces()) {
 				ln, err := s.provider.Listen(handshake.OnInterface(ctx, iface.Name), addr, y.opt)
-				s.links[iface.Index] = link{iface.Name, y.addBeside(s, iface.Name, ln, err)}
+				s.noteLink(iface, y.addBeside(s, iface.Name, ln, err))
 			}
 		default:
 			ln, err := s.provider.Listen(ctx, addr, y.opt)
@@ -58,11 +58,20 @@ func (y *layout) addBeside(s *slot, where string, ln rdma.Listener, err error) *
 	return y.add(s, ln)
 }
 
-// A link is a network interface that a provider has been tried on. It is tried only once,
-// so that a device which is removed from it can come back.
+// A link is a provider's listener on one network interface.
 type link struct {
 	name     string
-	listener *member // nil if it cannot listen there
+	listener *member
+}
+
+// noteLink takes nil for an interface that cannot be listened on. Its name is then avoided for good, so
+// that a device which goes, with or without the interface, finds the port free when it comes back.
+func (s *slot) noteLink(iface net.Interface, ln *member) {
+	if ln == nil {
+		s.avoided[iface.Name] = true
+	} else {
+		s.links[iface.Index] = link{iface.Name, ln}
+	}
 }
 
 func interfaces() []net.Interface {
@@ -75,7 +84,7 @@ func interfaces() []net.Interface {
 func (s *slot) newLinks(all []net.Interface) (found []net.Interface) {
 	for _, iface := range all {
 		switch _, tried := s.links[iface.Index]; {
-		case tried:
+		case tried, s.avoided[iface.Name]:
 		case iface.Flags&net.FlagLoopback != 0:
 			found = slices.Insert(found, 0, iface)
 		case len(addrs.OfInterface(&iface)) > 0:
@@ -89,7 +98,7 @@ func (s *slot) newLinks(all []net.Interface) (found []net.Interface) {
 func (y *layout) listensOn(name string) bool {
 	for _, s := range y.slots {
 		for _, l := range s.links {
-			if l.name == name && l.listener != nil {
+			if l.name == name {
 				return true
 			}
 		}
@@ -98,15 +107,13 @@ func (y *layout) listensOn(name string) bool {
 }
 
 // followLinks does for the sockets of s what the kernel does for one on the wildcard. Only
-// the follower uses s.links.
+// the follower uses s.links and s.avoided.
 func (f *follower) followLinks(s *slot) {
 	all := interfaces()
 	for index, l := range s.links {
 		if len(all) > 0 && !slices.ContainsFunc(all, func(iface net.Interface) bool { return iface.Index == index }) {
 			delete(s.links, index)
-			if l.listener != nil {
-				f.retire(s, l.listener)
-			}
+			f.retire(s, l.listener)
 		}
 	}
 	for _, iface := range s.newLinks(all) {
@@ -120,7 +127,7 @@ func (f *follower) followLinks(s *slot) {
 			f.forward(added)
 		}
 		f.mu.Unlock()
-		s.links[iface.Index] = link{iface.Name, added}
+		s.noteLink(iface, added)
 	}
 }
 
