@@ -67,8 +67,11 @@ type Source interface {
 	Await(n int) (int, error)
 }
 
-// OfRPC and OfSMB turn a connection into its view. Each is set when its package is initialised.
-var OfRPC, OfSMB func(conn io.Closer) io.Closer
+// These turn a connection into its view. Each is set when its package is initialised.
+var (
+	OfRPC func(conn io.Closer) io.Closer
+	OfSMB func(conn io.Closer) io.Closer
+)
 
 type agreeKey struct{}
 

@@ -129,7 +129,7 @@ func ask(flags uint16, state uint8, id ID) (sockets []Socket, err error) {
 			var a answer
 			size, err := binary.Decode(m.Data, binary.NativeEndian, &a)
 			if err != nil || m.Header.Type != unix.SOCK_DIAG_BY_FAMILY { // the end, or an error
-				return sockets, nil //nolint:nilerr // either way there are no more
+				return sockets, nil
 			}
 			if a.State == state {
 				sockets = append(sockets, a.socket(m.Data[size:]))

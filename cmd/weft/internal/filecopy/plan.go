@@ -66,9 +66,10 @@ func NewPlan(ctx context.Context, paths []string, options Options) (*Plan, error
 	empty := true
 	err := p.walk(true, func(e entry) error {
 		empty = false
-		if e.Kind == kindDirectory {
+		switch e.Kind {
+		case kindDirectory:
 			p.directories = append(p.directories, e)
-		} else if e.Kind == kindFile {
+		case kindFile:
 			p.Bytes += e.Size
 		}
 		if ctx.Err() != nil {
