@@ -45,7 +45,7 @@ func (l *Listener) SyscallConn() (syscall.RawConn, error) {
 	defer l.looking.Unlock()
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.layout.holder == nil || l.layout.perInterface {
+	if l.layout.holder == nil || l.layout.perInterface() {
 		return nil, check.Unsupported("no one TCP socket holds the address")
 	}
 	l.lent = true

@@ -18,13 +18,12 @@ var errPortAwaited = fmt.Errorf("waiting for another process, or a kernel iWARP 
 
 // A layout is how the providers share one port.
 type layout struct {
-	addr         rdma.Addr          // as the first listener has it
-	asked        rdma.Addr          // as it was given, with that port
-	opt          rdma.ListenOptions // for the next provider to join
-	holder       syscall.Conn       // the TCP socket at addr, if any
-	perInterface bool               // it is one of several
-	device       string             // the provider that needs the TCP port itself, if any
-	slots        []*slot            // fastest first
+	addr   rdma.Addr          // as the first listener has it
+	asked  rdma.Addr          // as it was given, with that port
+	opt    rdma.ListenOptions // for the next provider to join
+	holder syscall.Conn       // the TCP socket at addr, if any
+	device string             // the provider that needs the TCP port itself, if any
+	slots  []*slot            // fastest first
 }
 
 // A slot is one provider's part in a layout.
@@ -96,6 +95,11 @@ func (y *layout) add(s *slot, ln rdma.Listener) *member {
 	return m
 }
 
+// perInterface reports whether the holder is one of several sockets, each on an interface.
+func (y *layout) perInterface() bool {
+	return slices.ContainsFunc(y.slots, func(s *slot) bool { return s.links != nil })
+}
+
 // shared reports whether another process may listen at the holder's port.
 func (y *layout) shared() bool { return y.opt.TCPListener != nil || socket.ReusesPort(y.holder) }
 
@@ -103,7 +107,7 @@ func (y *layout) shared() bool { return y.opt.TCPListener != nil || socket.Reuse
 // gives up on a device if a wildcard listener cannot be put on it.
 func (y *layout) obstructs(device string) error {
 	link, soft := devices.SoftIWARP(os.DirFS("/"), device)
-	if soft && y.holder != nil && (!y.perInterface || y.listensOn(link)) {
+	if soft && y.holder != nil && (!y.perInterface() || y.listensOn(link)) {
 		return check.Unavailable("Soft-iWARP needs the TCP port that this listener holds, so Linux lets no program use %s; "+
 			"stop the listener, add the device anew, and listen again", device)
 	}

@@ -29,7 +29,7 @@ func listenBeside(ctx context.Context, providers []rdma.Provider, device int, ad
 		case i == device:
 			y.add(s, first)
 		case isWildcard(addr) && y.opt.PortHolder == nil:
-			y.perInterface, s.links, s.avoided = true, make(map[int]link), make(map[string]bool)
+			s.links, s.avoided = make(map[int]link), make(map[string]bool)
 			for _, iface := range s.newLinks(interfaces()) {
 				ln, err := s.provider.Listen(handshake.OnInterface(ctx, iface.Name), addr, y.opt)
 				s.noteLink(iface, y.addBeside(s, iface.Name, ln, err))

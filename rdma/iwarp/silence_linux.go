@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/weft/weft/internal/check"
+	sockets "github.com/weft/weft/internal/transport/socket"
 )
 
 const (
@@ -53,10 +54,8 @@ func (e *endpoint) watchSilence() {
 	period := max(e.peerTimeout/silenceChecks, minSilencePeriod)
 	var s silence
 	e.silenceTimer.Func = func() {
-		var info *unix.TCPInfo
-		var err error
-		closed := raw.Control(func(fd uintptr) { info, err = unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO) })
-		if closed != nil || err != nil {
+		info, err := sockets.TCPInfo(sockets.Raw{RawConn: raw})
+		if err != nil {
 			return // the kernel's own bounds remain
 		}
 		e.mu.Lock()

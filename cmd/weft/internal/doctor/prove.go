@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/weft/weft"
+	"github.com/weft/weft/internal/addrs"
 )
 
 const proofTimeout = 15 * time.Second
@@ -121,9 +122,8 @@ func addressesOf(name string) (ips []netip.Addr) {
 	if err != nil {
 		return nil
 	}
-	assigned, _ := link.Addrs() // with none, there is nothing to try
-	for _, a := range assigned {
-		if prefix, err := netip.ParsePrefix(a.String()); err == nil && !prefix.Addr().IsLinkLocalUnicast() {
+	for _, prefix := range addrs.OfInterface(link) {
+		if !prefix.Addr().IsLinkLocalUnicast() {
 			ips = append(ips, prefix.Addr())
 		}
 	}
